@@ -174,3 +174,16 @@ def test_a_change_that_the_host_has_no_room_for_is_refused(up, python_file):
     assert "Too many open files" in refusal and "serves as before" in refusal
     wait_until(lambda: supervisor.num_fds() <= before)
     assert run_farm("scale", 2).returncode == 0 and FarmClient().infer({}) == 1
+
+
+def test_a_reload_replaces_a_version_that_can_no_longer_start(up, python_file):
+    Path("weights").write_text("1")
+    up(python_file("k = int(open('weights').read())\ndef model(): return k")).ready()
+    with FarmClient() as client:
+        Path("weights").unlink()
+        psutil.Process(*worker_pids(client)).kill()
+        wait_until(lambda: client.status()["restarts"] > 1)
+        waiting = client.submit({})
+        python_file("def model(): return 2")
+        assert subprocess.run([*FARM, "reload"], timeout=20).returncode == 0
+        assert waiting.result() == 2

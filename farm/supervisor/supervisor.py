@@ -118,7 +118,7 @@ class Supervisor:
         abandoned = self._candidate and self._asker and self._asker.closed  # its model may never finish loading
         if abandoned and any(command.get("command") == "reload" for command, _ in self._commands):
             self._give_up("its command was interrupted, and another reload has come")
-        if self._candidate and all(key in crew.posts and crew.posts[key].ready for key in self._wanted()):
+        if self._candidate and self._is_ready(self._candidate):
             self._promote(self._candidate)
         if self._candidate is None and self._listener and crew.applied == self._serial and self._told_is_current():
             self._listener({"ready": self._roster})
@@ -129,7 +129,7 @@ class Supervisor:
         wait = crew.hire()
         self._publish("ready" if self._serving else "loading", self._check_pulse())
         self._tidy()
-        settled = self._candidate and all(post.ready for post in crew.posts.values())
+        settled = self._candidate and self._is_ready(self._candidate)
         return 0.001 if settled else max(0.001, min(self._beat_at - time.monotonic(), wait))
 
     def _check_pulse(self) -> bool:
@@ -144,6 +144,11 @@ class Supervisor:
             log.warning("%s has been silent for %g s; killing it", broker.name, _SILENT_BEATS * _BEAT_SECONDS)
             broker.child.signal(signal.SIGKILL)
         return not silent
+
+    def _is_ready(self, plan: Plan) -> bool:
+        """The workers that it replaces do not count: they may be past starting, and this plan the cure."""
+        posts = self._crew.posts
+        return all(key in posts and posts[key].ready for key in (*plan.roles, *self._broker, *self._services))
 
     def _wanted(self) -> dict[Hashable, Role]:
         plans = [plan.roles for plan in (self._candidate, self._serving) if plan]
