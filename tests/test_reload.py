@@ -187,3 +187,12 @@ def test_a_reload_replaces_a_version_that_can_no_longer_start(up, python_file):
         python_file("def model(): return 2")
         assert subprocess.run([*FARM, "reload"], timeout=20).returncode == 0
         assert waiting.result() == 2
+
+
+def test_a_reload_that_fails_in_an_unforeseen_way_leaves_the_farm_serving(up, python_file):
+    Path("release").mkdir()
+    up(python_file("def model(): return 1"), cwd="release").ready()
+    Path("release").rmdir()
+    refusal = run_farm("reload").stderr
+    assert "No such file" in refusal and "serves as before" in refusal
+    assert FarmClient().infer({}) == 1

@@ -181,6 +181,9 @@ class Supervisor:
                 raise SetupError(f"unknown command {command!r}")
         except FarmError as error:
             self._give_up(error.message)
+        except Exception as error:  # such as a full disk or a vanished folder: no reason to stop serving
+            log.debug("cannot plan the change", exc_info=True)
+            self._give_up(f"cannot read or copy the config and its models: {type(error).__name__}: {error}")
 
     def _promote(self, plan: Plan) -> None:
         reports = [self._crew.posts[key].report or {} for key in plan.roles]
