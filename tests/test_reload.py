@@ -196,3 +196,14 @@ def test_a_reload_that_fails_in_an_unforeseen_way_leaves_the_farm_serving(up, py
     refusal = run_farm("reload").stderr
     assert "No such file" in refusal and "serves as before" in refusal
     assert FarmClient().infer({}) == 1
+
+
+def test_a_missing_config_does_not_bring_in_the_demo(up, serve):
+    write_add(1)
+    Path("farm.toml").write_text(CONFIG)
+    up().ready()
+    embedded = serve()
+    Path("farm.toml").unlink()
+    for address in ([], ["--address", embedded.address]):
+        assert "cannot read farm.toml" in run_farm("reload", *address).stderr
+    assert FarmClient().infer([0] * 4)[0] == embedded.client().infer([0] * 4)[0] == 1

@@ -11,10 +11,10 @@ from farm import logs
 from farm.channel import Message
 from farm.cli import describe, options
 from farm.cli.progress import Progress
-from farm.config import FarmConfig, load_config
+from farm.config import FarmConfig
 from farm.errors import SetupError
 from farm.supervisor import control
-from farm.supervisor.supervisor import Supervisor
+from farm.supervisor.supervisor import Supervisor, config_reader
 
 
 @click.command()
@@ -38,9 +38,10 @@ def up(models: tuple[str, ...], config: str | None, **flags: Any) -> None:
     """
     from_environment = click.get_current_context().get_parameter_source("keys") is ParameterSource.ENVIRONMENT
     default_keys = flags.pop("keys") if from_environment else None
+    read_given = config_reader(models, config, flags)
 
     def read_config() -> FarmConfig:
-        settings = load_config(models, config, flags)
+        settings = read_given()
         settings.keys = settings.keys or default_keys
         return settings
 

@@ -1,15 +1,12 @@
 """The supervisor process of an embedded `Farm`."""
 
 from farm.channel import Channel, Message
-from farm.config import FarmConfig, load_config
 from farm.errors import FarmError
-from farm.supervisor.supervisor import Supervisor
+from farm.supervisor.supervisor import Supervisor, config_reader
 
 
 def main(parent: Channel, setup: Message) -> None:
-    def read_config() -> FarmConfig:
-        return load_config(*setup["arguments"])
-
+    read_config = config_reader(*setup["arguments"])
     try:
         Supervisor(read_config, parent.send).run(read_config())
     except FarmError as error:

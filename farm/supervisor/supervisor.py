@@ -5,6 +5,7 @@ switches over and the old ones drain; if any fails, the candidate is dropped and
 """
 
 import contextlib
+import functools
 import logging
 import os
 import selectors
@@ -13,13 +14,14 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from farm.channel import Channel, Message
-from farm.config import FarmConfig
+from farm.config import DEFAULT_FILE, FarmConfig, load_config
 from farm.errors import FarmError, SetupError
 from farm.spec import Source
 from farm.spin import Spinner
@@ -38,6 +40,13 @@ _BEAT_SECONDS, _SILENT_BEATS = 2.0, 5
 
 # Hears `{"note": text}` while a plan loads, then `{"ready": roster}`, or for a change `{"failed": text}`.
 Listener = Callable[[Message], None]
+
+
+def config_reader(models: Sequence[str], file: str | None, flags: Mapping[str, Any]) -> Callable[[], FarmConfig]:
+    """A farm that starts from ./farm.toml keeps to it. Were it gone at a reload, the demo would replace its models."""
+    if file is None and not models and not flags.get("models") and Path(DEFAULT_FILE).exists():
+        file = DEFAULT_FILE
+    return functools.partial(load_config, models, file, flags)
 
 
 class Supervisor:
