@@ -207,3 +207,14 @@ def test_a_missing_config_does_not_bring_in_the_demo(up, serve):
     for address in ([], ["--address", embedded.address]):
         assert "cannot read farm.toml" in run_farm("reload", *address).stderr
     assert FarmClient().infer([0] * 4)[0] == embedded.client().infer([0] * 4)[0] == 1
+
+
+def test_a_module_and_a_folder_of_one_name_are_both_part_of_the_version(serve, python_file):
+    Path("table").mkdir()
+    Path("table/b").write_text("10")
+    Path("table.py").write_text("A = 1")
+    farm = serve(python_file("from table import A\nB = int(open('table/b').read())\ndef model(): return A + B"))
+    for file, text, answer in [("table.py", "A = 2", 12), ("table/b", "200", 202)]:
+        Path(file).write_text(text)
+        farm.reload()
+        assert farm.client().infer({}) == answer

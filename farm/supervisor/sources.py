@@ -79,7 +79,9 @@ def _absorb_companions(file: Path, digest: Any) -> dict[Path, bytes]:
 
     Returns the code of those modules.
     """
-    beside = {other.stem if other.suffix == ".py" else other.name: other for other in file.parent.iterdir()}
+    beside: dict[str, list[Path]] = {}  # one word may name both a module and a folder
+    for other in sorted(file.parent.iterdir()):
+        beside.setdefault(other.stem if other.suffix == ".py" else other.name, []).append(other)
     found, modules = [file], {}
     for path in found:  # grows as modules name others
         with contextlib.suppress(OSError):  # such as a log that has just been rotated
@@ -91,7 +93,7 @@ def _absorb_companions(file: Path, digest: Any) -> dict[Path, bytes]:
                 modules[path] = code = path.read_bytes()
                 digest.update(code)
                 words = {os.fsdecode(word) for pattern in (rb"\w+", rb"[^'\"/]+") for word in re.findall(pattern, code)}
-                found += [beside.pop(word) for word in sorted(words & beside.keys())]
+                found += [other for word in sorted(words & beside.keys()) for other in beside.pop(word)]
             elif path.suffix != ".pyc":
                 status = path.stat()
                 digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
