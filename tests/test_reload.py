@@ -218,3 +218,15 @@ def test_a_module_and_a_folder_of_one_name_are_both_part_of_the_version(serve, p
         Path(file).write_text(text)
         farm.reload()
         assert farm.client().infer({}) == answer
+
+
+def test_a_model_s_own_thread_keeps_no_worker_from_leaving(up, python_file):
+    thread = "import threading\nthreading.Thread(target=threading.Event().wait).start()\n"
+    up(python_file(thread + "def model(): return 1")).ready()
+    python_file(thread + "1 / 0")
+    refused = subprocess.run([*FARM, "reload"], timeout=20, capture_output=True, text=True)
+    assert "ZeroDivisionError" in refused.stderr
+    python_file(thread + "def model(): return 2")
+    assert run_farm("reload").returncode == 0
+    with FarmClient() as client:
+        wait_until(lambda: len(client.status()["workers"]) == 1)

@@ -4,8 +4,10 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NoReturn
 
 import msgspec
 
@@ -19,6 +21,7 @@ from farm.worker.mappings import Pin
 from farm.worker.runner import Fatal, Runner
 
 log = logging.getLogger("farm.worker")
+_CLEAN_UP_SECONDS = 5.0
 
 
 @dataclass
@@ -32,7 +35,7 @@ class _Loaded:
 def main(supervisor: Channel, setup: Message) -> None:
     assignment = msgspec.convert(setup["assignment"], Assignment)
     # The driver frees what a process held on the GPU. Tearing down a broken context ourselves would complain or abort.
-    leave = sys.exit if assignment.gpu is None else os._exit
+    leave = _exit_soon if assignment.gpu is None else os._exit
     try:
         code = _work(supervisor, setup, assignment)
     except (Fatal, MemoryError) as error:
@@ -44,6 +47,14 @@ def main(supervisor: Channel, setup: Message) -> None:
         log.exception("failed")
         leave(1)
     leave(code)
+
+
+def _exit_soon(code: int) -> NoReturn:
+    """Python waits at exit for a model's threads, which may never end. Without those, its `atexit` handlers run."""
+    timer = threading.Timer(_CLEAN_UP_SECONDS, os._exit, [code])
+    timer.daemon = True
+    timer.start()
+    sys.exit(code)
 
 
 def _work(supervisor: Channel, setup: Message, assignment: Assignment) -> int:
