@@ -48,3 +48,9 @@ def test_every_interface_gets_right_replies(serve, onnx_file):
 def test_a_mistake_gets_a_message(arguments, message):
     result = run_farm("bench", *arguments)
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_model_that_cannot_be_measured_gets_a_message(python_file):
+    result = run_farm("bench", python_file("def model(x): return x"), *BRIEF)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "give a sample input" in result.stderr.splitlines()[-1]

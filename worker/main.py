@@ -64,29 +64,26 @@ def _work(supervisor: Channel, setup: Message, assignment: Assignment) -> int:
     try:
         loaded = _load(assignment, report)
         verdicts = {source.key: _check(source, loaded.runners[source.name], report) for source in assignment.sources}
+        result: Message = {
+            "models": [runner.info for runner in loaded.runners.values()],
+            "verdicts": verdicts,
+            "device": {**loaded.device, "lanes": loaded.lanes},
+        }
+        if setup["task"] == "measure":
+            report("measuring the bare engine")
+            result["ceiling"] = _measure(assignment.sources[0], loaded, setup)
     except SetupError as error:
         supervisor.send({"failed": error.message})
         return 1
-    result = {
-        "models": [runner.info for runner in loaded.runners.values()],
-        "verdicts": verdicts,
-        "device": {**loaded.device, "lanes": loaded.lanes},
-    }
-    if setup["task"] == "serve":
-        try:
-            loop = WorkerLoop(loaded.runners, loaded.lanes, loaded.pin, setup)
-        except ConnectionError:
-            return 0  # the farm is stopping
+    if setup["task"] != "serve":
         supervisor.send({"ready": result})
-        loop.run(assignment.gpu or setup["name"])
-    else:
-        if setup["task"] == "measure":
-            from farm.worker.ceiling import measure
-
-            report("measuring the bare engine")
-            source = assignment.sources[0]
-            result["ceiling"] = measure(loaded.runners[source.name], source.config, loaded.lanes, setup)
-        supervisor.send({"ready": result})
+        return 0
+    try:
+        loop = WorkerLoop(loaded.runners, loaded.lanes, loaded.pin, setup)
+    except ConnectionError:
+        return 0  # the farm is stopping
+    supervisor.send({"ready": result})
+    loop.run(assignment.gpu or setup["name"])
     return 0
 
 
@@ -97,7 +94,7 @@ def _load(assignment: Assignment, report: Callable[[str], None]) -> _Loaded:
             report(f"loading {source.name}")
             with _loading(source):
                 runners[source.name] = _load_on_cpu(source, assignment.threads)
-        return _Loaded(runners, {"name": "CPU", "uuid": None, "threads": assignment.threads})
+        return _Loaded(runners, {"name": "CPU", "uuid": None})
     try:
         from farm.worker.gpu import cuda, engine, lanes
     except (ImportError, OSError) as error:
@@ -115,7 +112,7 @@ def _load(assignment: Assignment, report: Callable[[str], None]) -> _Loaded:
             engines.append(runner)
     scratch, buffers = max(e.scratch_bytes for e in engines), sum(e.buffer_bytes for e in engines)
     count = pool.open(assignment.lanes, scratch, buffers, gpu.free_bytes() // assignment.neighbours)
-    return _Loaded(runners, {"name": gpu.name, "uuid": gpu.uuid, "threads": 1}, count, gpu.pin)
+    return _Loaded(runners, {"name": gpu.name, "uuid": gpu.uuid}, count, gpu.pin)
 
 
 def _load_on_cpu(source: Source, threads: int) -> Runner:
@@ -143,6 +140,17 @@ def _check(source: Source, runner: Runner, report: Callable[[str], None]) -> Ver
         info.max_batch = min(most, info.max_batch) if info.batching else 1
         runner.warm()
     return verdict
+
+
+def _measure(source: Source, loaded: _Loaded, setup: Message) -> Message:
+    from farm.worker.ceiling import measure
+
+    try:
+        return measure(loaded.runners[source.name], source.config, loaded.lanes, setup)
+    except Exception as error:
+        log.debug("cannot measure %s", source.name, exc_info=True)
+        cause = error.message if isinstance(error, FarmError) else f"{type(error).__name__}: {error}"
+        raise SetupError(f"model {source.name!r} cannot be measured: {cause}. Set its inputs with --sample") from None
 
 
 @contextlib.contextmanager
