@@ -1,4 +1,5 @@
 import json
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -54,3 +55,13 @@ def test_a_model_that_cannot_be_measured_gets_a_message(python_file):
     result = run_farm("bench", python_file("def model(x): return x"), *BRIEF)
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "give a sample input" in result.stderr.splitlines()[-1]
+
+
+def test_a_private_farm_leaves_the_config_s_ports_and_other_models_alone(onnx_file):
+    onnx_file(DOUBLE, "a"), onnx_file(DOUBLE.replace("x", "z"), "b")
+    np.savez("a.npz", x=np.arange(8.0).reshape(2, 4))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        models = '[models.a]\npath = "a.onnx"\nsample = "a.npz"\n[models.b]\npath = "b.onnx"'
+        Path("two.toml").write_text(f'gpus = "none"\nmetrics = {taken.getsockname()[1]}\n{models}')
+        result = run_farm("bench", "--config", "two.toml", "--model", "a", *BRIEF)
+    assert result.returncode == 0, result.stderr

@@ -4,16 +4,19 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
-from farm import Farm, FarmClient
+from farm import FarmClient
 from farm.bench import cases
 from farm.bench.callers import INTERFACES, Load, Target
 from farm.bench.runner import STAGES, Result, Runner
 from farm.cli import describe, options
+from farm.cli.private import private_farm
 from farm.cli.progress import Progress
 from farm.config import load_config
 from farm.errors import BadInput, FarmError, SetupError, Unavailable
@@ -65,19 +68,19 @@ def bench(
         raise SetupError(f"cannot draw to {plot}. Give a .png, .svg or .pdf file in a folder that exists")
     clients = clients or min(12, max(2, usable_cores() - 4))
     main = Load("poisson" if rate else interface, clients, in_flight, rate or 0.0, seconds)
-    ceiling = None
+    ceiling, sample = None, flags["sample"]
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(Progress())
         client = stack.enter_context(FarmClient(address, keys=keys))
         if models or config:
             settings = load_config(models, config, flags)
             name = _only(name, list(settings.models))
-            settings.models = {name: settings.models[name]}
-            report = next(load_once(settings, progress.note, "measure", seconds=min(seconds, 1.0), size=size))
-            ceiling, flags["sample"] = report["ceiling"], settings.models[name].sample
+            alone = msgspec.structs.replace(settings, models={name: settings.models[name]})
+            report = next(load_once(alone, progress.note, "measure", seconds=min(seconds, 1.0), size=size))
+            ceiling, sample = report["ceiling"], settings.models[name].sample
             if flags["procs"] or not _serves(client, describe.infos(report)[0]):
                 progress.note("starting a private farm")
-                client = stack.enter_context(Farm(models, config=config, **flags)).client()
+                client = stack.enter_context(private_farm(settings)).client()
         status = client.status()
         if not status["ready"]:
             progress.note("waiting for the farm to be ready")
@@ -85,7 +88,7 @@ def bench(
             status = client.status()
         infos = {info.name: info for info in describe.infos(status)}
         info = infos[_only(name, list(infos))]
-        checked = cases.answer(client, info, cases.inputs_for(info, flags["sample"], size))
+        checked = cases.answer(client, info, cases.inputs_for(info, sample, size))
         target, runner = Target(client.address, keys, info.name, checked), stack.enter_context(Runner(clients))
 
         def run(load: Load) -> Result:
@@ -130,7 +133,7 @@ def _serves(client: FarmClient, info: ModelInfo) -> bool:
         return False
 
 
-def _sweep(run: Any, main: Load) -> list[Result]:
+def _sweep(run: Callable[[Load], Result], main: Load) -> list[Result]:
     brief = dataclasses.replace(main, interface="submit", rate=0.0, seconds=min(main.seconds, 1.5), warm_up=0.3)
     depths = sorted({min(depth, main.in_flight) for depth in (1, 4, 16, 48)} - {main.in_flight})
     closed = [run(dataclasses.replace(brief, in_flight=depth)) for depth in (*depths, main.in_flight)]

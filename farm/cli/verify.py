@@ -7,8 +7,9 @@ from typing import Any
 import click
 import numpy as np
 
-from farm import Farm, FarmClient, samples, tensors
+from farm import FarmClient, samples, tensors
 from farm.cli import describe, options
+from farm.cli.private import private_farm
 from farm.cli.progress import Progress
 from farm.config import ModelConfig, load_config
 from farm.errors import BadInput, FarmError, SetupError
@@ -45,9 +46,8 @@ def verify(
     failed = []
     with Progress() as progress:
         progress.note(f"loading {', '.join(engines)}")
-        # Only what bears on answers: the config's ports may belong to a running farm.
-        shared = {key: getattr(settings, key) for key in ("gpus", "lanes", "graphs", "log_level")}
-        with Farm(models=engines, **shared) as farm, farm.client(_TIMEOUT_S) as client:
+        settings.models, settings.procs = engines, 1
+        with private_farm(settings) as farm, farm.client(_TIMEOUT_S) as client:
             progress.close()
             for info in describe.infos(client.status()):
                 if not _verify(client, info, engines[info.name], reference, tolerance):
