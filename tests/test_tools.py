@@ -2,11 +2,12 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DOUBLE, run_farm, save_onnx
+from support import DOUBLE, FARM, run_farm, save_onnx
 
 from farm import Farm
 from farm.supervisor import gpus
@@ -107,3 +108,11 @@ def test_doctor_gives_each_fault_of_a_gpu_install_its_cure(tmp_path):
     for fault in ("driver: mismatch", "TensorRT: 8.2.1 is too old", "pycuda: the process that tried it died"):
         assert f"FAULT  {fault}" in result.stdout
     assert result.stdout.count("FAULT") == result.stdout.count("cure: ")
+
+
+def test_doctor_faults_a_socket_folder_that_others_can_write_to(tmp_path):
+    Path("open").mkdir()
+    Path("open").chmod(0o777)
+    moved = f"from farm import address; address.user_folder = lambda: {str(tmp_path / 'open')!r}; {FARM[-1]}"
+    result = subprocess.run([*FARM[:-1], moved, "doctor", "--gpus", "none"], capture_output=True, text=True)
+    assert result.returncode == 1 and "FAULT  sockets" in result.stdout

@@ -32,9 +32,11 @@ def doctor(wanted: str | None) -> None:
 def _examine(wanted: str | None) -> Iterator[Finding]:
     yield _shared_memory()
     try:
+        address.check_user_folder()
+    except FarmError as error:
+        yield "sockets", error.message, "Make that folder yours alone: every farm keeps its private files there"
+    else:
         yield "sockets", f"in {address.user_folder()}", ""
-    except (FarmError, OSError) as error:
-        yield "sockets", str(error), "Make that folder yours alone, or set FARM_ADDRESS"
     try:
         chosen = gpus.select(wanted)
     except FarmError as error:
