@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -116,3 +117,10 @@ def test_doctor_faults_a_socket_folder_that_others_can_write_to(tmp_path):
     moved = f"from farm import address; address.user_folder = lambda: {str(tmp_path / 'open')!r}; {FARM[-1]}"
     result = subprocess.run([*FARM[:-1], moved, "doctor", "--gpus", "none"], capture_output=True, text=True)
     assert result.returncode == 1 and "FAULT  sockets" in result.stdout
+
+
+def test_infer_reports_an_archive_of_other_things_than_arrays(served):
+    with zipfile.ZipFile("photos.zip", "w") as archive:
+        archive.writestr("cat.jpg", "no array")
+    result = served("photos.zip", "-m", "double")
+    assert result.returncode == 1 and "photos.zip: " in result.stderr and "Traceback" not in result.stderr
