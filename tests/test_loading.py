@@ -86,6 +86,8 @@ def broken():
         ("script.py:f", "SystemExit", "Fix that"),
         ("quits.py:f", "exited with status 0 while loading quits", "check the model"),
         ("good.onnx --shape y=1x4:2x4", "`shapes` names 'y'", "inputs are ['x']"),
+        ("good.onnx --address tcp://a..b:5555", "not a host name", "Choose another"),
+        ("good.onnx --metrics a..b:5555", "not a host name", "Choose another"),
         ("--config vast.toml", "models.a.max_queue_mb", "<= 1000000000000"),
         ("--config nowhere.toml", "cannot read nowhere.toml", "Check the path"),
     ],

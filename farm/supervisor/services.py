@@ -89,8 +89,6 @@ def _reserve(flag: str, value: int | str, stack: ExitStack) -> Port:
         _listener(holder).close()  # Linux goes by the old options until somebody listens
     except OSError as error:
         raise listen_error(f"{value} for --{flag}", error) from None
-    except UnicodeError:
-        raise SetupError(f"--{flag} {value}: {host!r} is not a host name") from None
     ip, port, *_ = holder.getsockname()
     return Port(holder, f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", is_loopback(ip))
 

@@ -162,7 +162,10 @@ class Site:
 
 def find_host(host: str, port: int) -> tuple[int, Any]:
     """The address family and socket address to listen on. IPv4 if the host has both, as clients choose."""
-    found = socket.getaddrinfo("0.0.0.0" if host == "*" else host, port, type=socket.SOCK_STREAM)
+    try:
+        found = socket.getaddrinfo("0.0.0.0" if host == "*" else host, port, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise OSError(errno.EINVAL, f"{host!r} is not a host name") from None
     family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     return family, place
 
