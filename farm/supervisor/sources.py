@@ -29,7 +29,11 @@ def snapshot(name: str, config: ModelConfig, folder: Path) -> Source:
     path, callable_name = split_callable(config.path)
     file = Path(path)
     kind = _KINDS.get(file.suffix.lower())
-    if not file.is_file():
+    try:
+        found = file.is_file()
+    except OSError as error:  # such as a folder that this user may not enter
+        raise SetupError(f"model {name!r}: cannot reach {file}: {error.strerror}. Check the path") from None
+    if not found:
         near = did_you_mean(file.name, (other.name for other in file.parent.glob("*") if other != file))
         raise SetupError(f"model {name!r}: there is no file {file}. Check the path.{near}")
     if kind is None or (kind == "python" and not callable_name):
