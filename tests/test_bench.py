@@ -65,3 +65,11 @@ def test_a_private_farm_leaves_the_config_s_ports_and_other_models_alone(onnx_fi
         Path("two.toml").write_text(f'gpus = "none"\nmetrics = {taken.getsockname()[1]}\n{models}')
         result = run_farm("bench", "--config", "two.toml", "--model", "a", *BRIEF)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_load_that_gets_no_answer_in_time_still_gives_valid_json(serve, python_file):
+    farm = serve(python_file("import time\ndef model(): time.sleep(0.6); return 1"))
+    np.savez("none.npz")
+    arguments = ("--address", farm.address, "--sample", "none.npz", "--seconds", 0.01, "--clients", 1, "--in-flight", 1)
+    report = json.loads(run_farm("bench", *arguments, "--json").stdout, parse_constant=pytest.fail)
+    assert report["results"][0]["p50_ms"] is None

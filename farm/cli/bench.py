@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.util
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -112,7 +111,7 @@ def bench(
         poisson = sorted((r for r in results if r.load.rate), key=lambda r: r.load.rate)
         draw(plot, info.name, closed, poisson, ceiling and ceiling["best_rate"] * ceiling["devices"])
     if as_json:
-        click.echo(json.dumps({"model": info.name, "ceiling": ceiling, "results": [*map(dataclasses.asdict, results)]}))
+        click.echo(msgspec.json.encode({"model": info.name, "ceiling": ceiling, "results": results}))
     else:
         _print(info, status, results, ceiling)
         click.echo(f"Drew {plot}\n" if plot else "", nl=False)
