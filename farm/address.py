@@ -24,7 +24,7 @@ def check_user_folder() -> None:
     except OSError as error:
         raise SetupError(f"cannot make {folder}: {error.strerror}. The farm needs a writable /tmp") from None
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o022:
-        raise SetupError(f"{folder} is not a folder that only you can write to. Remove it, or set FARM_ADDRESS")
+        raise SetupError(f"{folder} is not a folder that only you can write to. Remove it, or have root do so")
 
 
 def resolve(address: str | None = None) -> str:

@@ -5,6 +5,11 @@ import logging
 import time
 
 
+def printable(text: str, kept: str = "") -> str:
+    """Text from callers and model files must not start a line of its own or steer the terminal."""
+    return "".join(char if char.isprintable() or char in kept else repr(char)[1:-1] for char in text)
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
@@ -20,8 +25,7 @@ class _Formatter(logging.Formatter):
             fields = {"time": stamp, "level": record.levelname.lower(), "logger": record.name, "pid": record.process}
             request = {} if request_id is None else {"request_id": request_id}
             return json.dumps({**fields, **request, "message": message})
-        # Messages quote what callers sent, which must not start a line of its own or steer the terminal.
-        message = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+        message = printable(message)
         prefix = "" if request_id is None else f"request {request_id}: "
         return f"{stamp} {record.levelname.lower()} {record.name}[{record.process}] {prefix}{message}"
 

@@ -22,6 +22,8 @@ def read_arrays(file: str | Path) -> Array | Arrays:
             return loaded
         with loaded:
             arrays = dict(loaded)
+        if others := [name for name, member in arrays.items() if not isinstance(member, np.ndarray)]:
+            raise ValueError(f"it holds {others[0]!r}, which is no array")
     except Exception as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise BadInput(f"cannot read {file}: {reason}. It must be a .npy or .npz file of plain arrays") from None

@@ -115,3 +115,11 @@ def test_a_cache_that_cannot_be_made_names_the_cure(folder):
         cache.locked(folder / "a", print),
     ):
         pass
+
+
+def test_a_full_disk_names_the_cure_and_leaves_no_part_of_an_engine(folder):
+    folder.mkdir()
+    (folder / "a.partial").symlink_to("/dev/full")
+    with pytest.raises(SetupError, match="No space left.*FARM_CACHE"):
+        cache.write(folder / "a.engine", b"engine")
+    assert not list(folder.iterdir())

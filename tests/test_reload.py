@@ -230,3 +230,18 @@ def test_a_model_s_own_thread_keeps_no_worker_from_leaving(up, python_file):
     assert run_farm("reload").returncode == 0
     with FarmClient() as client:
         wait_until(lambda: len(client.status()["workers"]) == 1)
+
+
+def test_a_model_that_can_no_longer_start_holds_up_no_change_to_another(serve, python_file):
+    Path("weights").write_text("1")
+    Path("apart").mkdir()
+    broken = python_file(f"open({str(Path.cwd() / 'weights')!r})\ndef model(): return 1", "apart/broken")
+    farm = serve(broken, python_file("def model(): return 1"))
+    with farm.client() as client:
+        Path("weights").unlink()
+        psutil.Process(next(w["pid"] for w in client.status()["workers"] if w["models"] == ["broken"])).kill()
+        wait_until(lambda: client.status()["restarts"] > 1)
+        python_file("def model(): return 2")
+        farm.reload()
+        assert client.infer({}, "model") == 2
+        assert [model["ready"] for model in client.status()["models"]] == [False, True]

@@ -4,14 +4,13 @@ from collections import Counter
 
 import msgspec
 
-from farm import address
+from farm import address, logs
 from farm.channel import Message
 from farm.spec import ModelInfo, TensorSpec, describe_range
 
 
 def printable(text: str) -> str:
-    """Names come from model files, and must not steer the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+    return logs.printable(text, kept="\n")
 
 
 def infos(report: Message) -> list[ModelInfo]:

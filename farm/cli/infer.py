@@ -153,8 +153,7 @@ def _split(info: ModelInfo, loaded: Array | samples.Arrays) -> list[Any]:
     """Many rows go in parts, so that a file may be larger than a request and the bar moves."""
     arrays = loaded if isinstance(loaded, dict) else {spec.name: loaded for spec in info.inputs[:1]}
     ranks = {spec.name: len(spec.shape or ()) for spec in info.inputs}
-    # np.ndim, since numpy gives an archive's other members as bytes.
-    counts = {len(array) if 0 < np.ndim(array) == ranks.get(name) else 0 for name, array in arrays.items()}
+    counts = {len(array) if 0 < array.ndim == ranks.get(name) else 0 for name, array in arrays.items()}
     if not info.batching or len(counts) != 1 or not (rows := counts.pop()):
         return [loaded]
     step = max(1, min(_PART_ROWS, _PART_BYTES * rows // max(1, sum(array.nbytes for array in arrays.values()))))

@@ -57,7 +57,7 @@ class Farm:
                 if "failed" in message:
                     raise SetupError(message["failed"])
             if message is None:
-                raise SetupError(f"the farm's supervisor {describe_exit(child.reap())}")
+                raise SetupError(f"the farm's supervisor {describe_exit(child.last_status())}")
         except BaseException:
             self._stop()
             raise

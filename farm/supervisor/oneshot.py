@@ -34,8 +34,9 @@ def _report(role: Role, common: Message, on_note: Callable[[str], None]) -> Mess
     try:
         while (message := child.channel.receive()) is not None and "note" in message:
             on_note(note := message["note"])
+        status = child.last_status() if message is None else 0
     finally:
-        status = child.reap()
+        child.reap()
     if message is None:
         if role.forgo_check(note, status):
             return _report(role, common, on_note)

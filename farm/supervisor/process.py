@@ -7,12 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 
 from farm.channel import Channel, Message
 
 # The child gets our module path exactly. `-m` would put the working folder first, where any file could shadow ours.
 _START = "import sys; _, module, fd, *sys.path = sys.argv; from farm.child import run; run(module, int(fd))"
+_EXIT_SECONDS = 2.0
 _DEFAULT_ENVIRONMENT = {
     "ORT_DISABLE_TELEMETRY": "1",
     "CUDA_MODULE_LOADING": "LAZY",
@@ -67,6 +69,13 @@ class Child:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+    def last_status(self) -> int:
+        """Reap one whose channel has closed. It may still be exiting, and our SIGKILL would hide why."""
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while not self.exited() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return self.reap()
 
     def reap(self) -> int:
         """End it and whatever it started. Returns its exit status."""

@@ -155,9 +155,9 @@ class Supervisor:
         return not silent
 
     def _is_ready(self, plan: Plan) -> bool:
-        """The workers that it replaces do not count: they may be past starting, and this plan the cure."""
-        posts = self._crew.posts
-        return all(key in posts and posts[key].ready for key in (*plan.roles, *self._broker, *self._services))
+        """The serving plan's workers do not count: they may be past starting, and would hold up every change."""
+        posts, new = self._crew.posts, plan.roles.keys() - (self._serving.roles if self._serving else ())
+        return all(key in posts and posts[key].ready for key in (*new, *self._broker, *self._services))
 
     def _wanted(self) -> dict[Hashable, Role]:
         plans = [plan.roles for plan in (self._candidate, self._serving) if plan]
@@ -195,8 +195,8 @@ class Supervisor:
             self._give_up(f"cannot read or copy the config and its models: {type(error).__name__}: {error}")
 
     def _promote(self, plan: Plan) -> None:
-        reports = [self._crew.posts[key].report or {} for key in plan.roles]
-        infos = {info["name"]: info for report in reports for info in report["models"]}
+        reported = [report["models"] for key in plan.roles if (report := self._crew.posts[key].report)]
+        infos = {info["name"]: info for models in (self._models, *reported) for info in models}
         self._models = [infos[name] for name in plan.sources]
         self._serving, self._candidate, self._told = plan, None, None
         self._config = self._candidate_config

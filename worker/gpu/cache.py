@@ -40,7 +40,7 @@ def locked(file: Path, on_wait: Callable[[], None]) -> Iterator[None]:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(file.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o600)
     except OSError as error:
-        raise SetupError(f"cannot write the engine cache {file.parent}: {error.strerror}. Set FARM_CACHE") from None
+        raise _unwritable(file, error) from None
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -55,11 +55,19 @@ def locked(file: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 def write(file: Path, data: bytes) -> None:
     """Call it holding the file's lock."""
     partial = file.with_suffix(".partial")
-    with open(partial, "wb") as out:
-        out.write(data)
-        out.flush()
-        os.fsync(out.fileno())
-    partial.replace(file)
+    try:
+        with open(partial, "wb") as out:
+            out.write(data)
+            out.flush()
+            os.fsync(out.fileno())
+        partial.replace(file)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise _unwritable(file, error) from None
+
+
+def _unwritable(file: Path, error: OSError) -> SetupError:
+    return SetupError(f"cannot write the engine cache {file.parent}: {error.strerror}. Set FARM_CACHE")
 
 
 def _hash(*parts: Any) -> str:

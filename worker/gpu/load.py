@@ -65,6 +65,6 @@ def _cached(source: Source, file: Path, gpu_name: str, platform: str, report: Ca
         timings = cache.timings_file(platform)
         plan, inputs, outputs, grown = build(source, timings.read_bytes() if timings.exists() else b"")
         cache.write(file, plans.with_notes({"tensors": msgspec.to_builtins(inputs + outputs)}, plan))
-        with cache.locked(timings, lambda: None):
+        with contextlib.suppress(SetupError), cache.locked(timings, lambda: None):  # they only speed up later builds
             cache.write(timings, grown)
     return read()
