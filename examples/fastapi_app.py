@@ -1,5 +1,6 @@
 """A web app in front of a farm that serves the demo model.
 
+pip install fastapi uvicorn
 farm up
 uvicorn fastapi_app:app --app-dir examples
 curl localhost:8000/classify -H 'Content-Type: application/json' -d '{"pixels": [[0, 0, 1, 1, 0, 0, 0, 0], ...]}'
