@@ -123,7 +123,8 @@ _MODEL_KEYS = set(ModelConfig.__struct_fields__)
 def load_config(models: Sequence[str] = (), file: str | None = None, flags: Mapping[str, Any] = {}) -> FarmConfig:
     """The settings from `[NAME=]MODEL` arguments, a config file, and flags, which override the file.
 
-    A flag that names a model's setting applies to every model. The flag `models` holds tables, as the file does.
+    A flag that names a model's setting applies to every model. The flag `models` holds tables, as the file does,
+    and what they set overrides the other flags.
     """
     given = _resolve_paths({key: value for key, value in flags.items() if value is not None}, Path.cwd())
     tables = given.pop("models", {})
@@ -138,20 +139,22 @@ def load_config(models: Sequence[str] = (), file: str | None = None, flags: Mapp
         if file:
             raise SetupError(f'{file} names no model. Add one:\n  [models.NAME]\n  path = "model.onnx"')
         entries[DEMO_MODEL.stem] = {"path": str(DEMO_MODEL)}
-    for key, value in given.items():
-        if key in FarmConfig.__struct_fields__ or key not in _MODEL_KEYS:
-            table[key] = value
-        for entry in entries.values():
-            if key in table:
-                entry.pop(key, None)
-            elif key == "shapes" and isinstance(value, dict):
-                entry[key] = {} if split_callable(entry["path"])[1] else {**entry.get(key, {}), **value}
-            else:
-                entry[key] = value
     if not isinstance(tables, dict) or not all(isinstance(entry, dict) for entry in tables.values()):
         raise SetupError('`models` takes a table for each model, as in {"NAME": {"path": "model.onnx"}}')
     for name, entry in tables.items():
         entries.setdefault(name, {}).update(_resolve_paths(entry, Path.cwd()))
+    for key, value in given.items():
+        if key in FarmConfig.__struct_fields__ or key not in _MODEL_KEYS:
+            table[key] = value
+        for name, entry in entries.items():
+            if key in tables.get(name, ()):
+                continue
+            if key in table:
+                entry.pop(key, None)
+            elif key == "shapes" and isinstance(value, dict):
+                entry[key] = {} if split_callable(str(entry.get("path")))[1] else {**entry.get(key, {}), **value}
+            else:
+                entry[key] = value
     config: FarmConfig = _convert(table, FarmConfig, "")
     for name, model in config.models.items():
         if not re.fullmatch(r"\w[\w.+ -]{0,127}", name):

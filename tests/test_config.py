@@ -48,6 +48,16 @@ def test_flags_override_the_file(tmp_path):
     assert (list(a.shapes), b.shapes) == (["x", "y"], {})
 
 
+def test_a_keyword_reaches_the_models_given_as_tables_unless_they_set_it():
+    shapes = {"x": {"min": [1], "max": [2]}}
+    tables = {"a": {"path": "a.onnx"}, "b": {"path": "b.py:run", "max_batch": 2, "procs": 3}}
+    a, b = load_config(flags={"models": tables, "max_batch": 7, "procs": 2, "shapes": shapes}).models.values()
+    assert (a.max_batch, a.procs, list(a.shapes)) == (7, None, ["x"])
+    assert (b.max_batch, b.procs, b.shapes) == (2, 3, {})
+    with pytest.raises(SetupError, match="missing required field `path`"):
+        load_config(flags={"models": {"a": {}}, "shapes": shapes})
+
+
 def test_with_no_model_it_is_farm_toml_or_else_the_demo():
     assert load_config().models["digits"].path == str(DEMO_MODEL)
     Path("farm.toml").write_text(TEXT, encoding="utf-8")
