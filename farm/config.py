@@ -1,6 +1,7 @@
 """The settings of a farm and its models, as farm.toml and flags give them. docs/configuration.md explains each."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -59,7 +60,7 @@ class Declared(Table):
 
 
 class ModelConfig(Table):
-    path: str
+    path: Annotated[str, Meta(min_length=1)]
     gpus: Gpus | None = None
     procs: Count | None = None
     precision: Precision | None = None
@@ -139,7 +140,7 @@ def load_config(models: Sequence[str] = (), file: str | None = None, flags: Mapp
         if file:
             raise SetupError(f'{file} names no model. Add one:\n  [models.NAME]\n  path = "model.onnx"')
         entries[DEMO_MODEL.stem] = {"path": str(DEMO_MODEL)}
-    if not isinstance(tables, dict) or not all(isinstance(entry, dict) for entry in tables.values()):
+    if not _holds_tables(tables):
         raise SetupError('`models` takes a table for each model, as in {"NAME": {"path": "model.onnx"}}')
     for name, entry in tables.items():
         entries.setdefault(name, {}).update(_resolve_paths(entry, Path.cwd()))
@@ -204,13 +205,15 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _resolve_paths(table: dict[str, Any], folder: Path) -> dict[str, Any]:
-    return {key: _absolute(value, folder) if key in _PATH_KEYS else value for key, value in table.items()}
+    """An empty `path` stays empty, to be refused as such rather than read as the folder."""
+    paths = _PATH_KEYS - {"path"} if table.get("path") == "" else _PATH_KEYS
+    return {key: _absolute(value, folder) if key in paths else value for key, value in table.items()}
 
 
 def _absolute(value: Any, folder: Path) -> Any:
     if isinstance(value, list | tuple):
         return [_absolute(item, folder) for item in value]
-    return str(folder / Path(value).expanduser()) if isinstance(value, str | Path) else value
+    return str(folder / os.path.expanduser(value)) if isinstance(value, str | Path) else value
 
 
 def _convert(table: Any, kind: type[Table], where: str) -> Any:
@@ -221,6 +224,8 @@ def _convert(table: Any, kind: type[Table], where: str) -> Any:
                 raise SetupError(f"{where}{key}: {_unknown(key, value, kind, where)}")
             if key == "padding" and value is not None:
                 _convert(value, Padding, f"{where}{key}.")
+            elif key == "models" and not _holds_tables(value):
+                raise SetupError(f"{where}{key}: give each model a table of its own, headed [models.NAME]")
             elif key in _TABLES_OF and isinstance(value, dict):
                 for name, inner in value.items():
                     _convert(inner, _TABLES_OF[key], f"{where}{key}.{name}.")
@@ -232,6 +237,10 @@ def _convert(table: Any, kind: type[Table], where: str) -> Any:
         if choices := _choices(kind, key):
             problem += f". Choose from {', '.join(choices)}"
         raise SetupError(f"{(where + key).rstrip('.: ')}: {problem}") from None
+
+
+def _holds_tables(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(inner, dict) for inner in value.values())
 
 
 def _unknown(key: str, value: Any, kind: type[Table], where: str) -> str:

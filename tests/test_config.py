@@ -78,12 +78,20 @@ def test_with_no_model_it_is_farm_toml_or_else_the_demo():
         ("[4, 8]", "[4, 1]", "models.a.shapes.x: min, opt and max need"),
         ('path = "b.py:run"', "", "models.b: Object missing required field `path`"),
         ("[models.b]", "[models.b.v2]", 'models.b.v2: unknown setting. If it is part of a name, quote that: "b.v2"'),
+        ('"b.py:run"', '""', "models.b.path: Expected `str` of length >= 1"),
+        ("[models.b]", "[models]", "models: give each model a table of its own, headed [models.NAME]"),
+        ("[models.b]", "[[models.b]]", "models: give each model a table of its own"),
         ("procs = 4", "procs 4", "line 10"),
     ],
 )
 def test_an_error_names_the_file_and_the_key(old, new, message):
     with pytest.raises(SetupError, match=f"^conf/farm.toml.*{re.escape(message)}"):
         load(TEXT.replace(old, new))
+
+
+def test_a_tilde_is_a_home_folder_only_if_there_is_such_a_user(tmp_path):
+    a, b = load_config(["~/a.onnx", "~no-such-user/b.onnx"]).models.values()
+    assert (a.path, b.path) == (f"{Path.home()}/a.onnx", f"{tmp_path}/~no-such-user/b.onnx")
 
 
 def test_two_models_cannot_share_a_name():
