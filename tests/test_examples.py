@@ -48,7 +48,14 @@ def test_jpeg_bytes_to_labels(example, tmp_path):
     turned, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = 3  # upside down, as a phone may store it
     Image.open(photo).rotate(180).save(turned, "JPEG", exif=exif)
+    grey, deep = Image.open(photo).convert("L"), tmp_path / "deep.png"
+    grey.save(tmp_path / "grey.png")
+    Image.fromarray(np.asarray(grey, np.uint16) * 257).save(deep)
     with FarmClient() as client:
+        expected = client.infer((tmp_path / "grey.png").read_bytes(), "classify")["labels"]
+        assert client.infer(deep.read_bytes(), "classify")["labels"] == expected
+        with pytest.raises(BadInput, match="not a JPEG, PNG or WebP file"):
+            client.infer(b"", "classify")
         assert client.infer(turned.getvalue(), "classify")["labels"][0] == "military uniform"
         with pytest.raises(BadInput, match="not a whole JPEG"):
             client.infer(turned.getvalue()[:2000], "classify")

@@ -31,7 +31,12 @@ def decode(data):
         picture = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "WEBP"])
         if picture.width * picture.height > MAX_PIXELS:
             raise BadInput(f"image: it has more than {MAX_PIXELS:,} pixels; scale it down")
-        picture = ImageOps.exif_transpose(picture).convert("RGB")
+        picture = ImageOps.exif_transpose(picture)
+        if picture.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        picture = picture.convert("RGB")
+    except Image.UnidentifiedImageError:
+        raise BadInput("image: not a JPEG, PNG or WebP file") from None
     except (OSError, Image.DecompressionBombError) as error:
         raise BadInput(f"image: not a whole JPEG, PNG or WebP file ({error})") from None
     picture = ImageOps.fit(picture, (256, 256), Image.Resampling.BICUBIC).crop((16, 16, 240, 240))
