@@ -1,6 +1,8 @@
 """A multiprocess inference farm over ZeroMQ."""
 
-# Nothing is imported here, not even `typing`: the `farm` command cannot handle Ctrl-C until this file has run.
+# Nothing more is imported, not even `typing`: the `farm` command cannot handle Ctrl-C until this file has run.
+import os
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -25,6 +27,10 @@ __all__ = [
     "Unavailable",
     "WorkerLost",
 ]
+
+# Python started in a clone finds this folder before the installed one, and there its sub-packages lie beside it.
+if not os.path.isdir(os.path.join(__path__[0], "client")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 # Loaded on first use, so that each process imports only its own part.
 _HOMES = {

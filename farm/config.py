@@ -1,10 +1,11 @@
 """The settings of a farm and its models, as farm.toml and flags give them. docs/configuration.md explains each."""
 
+import functools
 import json
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +20,8 @@ DEMO_MODEL = Path(__file__).parent / "demo" / "digits.onnx"
 
 _MOST = 10**12  # even as megabytes, it fits the 64 bits that messages have for a number
 Count = Annotated[int, Meta(ge=1, le=_MOST)]
+MAX_PROCS = 1024
+Procs = Annotated[int, Meta(ge=1, le=MAX_PROCS)]
 Size = Annotated[int, Meta(ge=0, le=_MOST)]
 Seconds = Annotated[float, Meta(gt=0)]
 Precision = Literal["model", "fp32", "fp16"]
@@ -62,7 +65,7 @@ class Declared(Table):
 class ModelConfig(Table):
     path: Annotated[str, Meta(min_length=1)]
     gpus: Gpus | None = None
-    procs: Count | None = None
+    procs: Procs | None = None
     precision: Precision | None = None
     shapes: dict[str, ShapeRange] = {}
     max_batch: Count | None = None
@@ -89,7 +92,7 @@ class ModelConfig(Table):
 class FarmConfig(Table):
     address: str | None = None
     gpus: Gpus | None = None
-    procs: Count = 1
+    procs: Procs = 1
     precision: Precision = "model"
     lanes: Count = 3
     graphs: bool = True
@@ -101,7 +104,7 @@ class FarmConfig(Table):
     http: int | str | None = None
     grpc: int | str | None = None
     metrics: int | str | None = None
-    gateway_procs: Count | None = None
+    gateway_procs: Procs | None = None
     max_body_mb: Annotated[int, Meta(ge=1, le=2047)] = 256
     token_file: str | None = None
     tls_cert: str | None = None
@@ -129,8 +132,7 @@ def load_config(models: Sequence[str] = (), file: str | None = None, flags: Mapp
     """
     given = _resolve_paths({key: value for key, value in flags.items() if value is not None}, Path.cwd())
     tables = given.pop("models", {})
-    if file is None and not models and not tables and Path(DEFAULT_FILE).exists():
-        file = DEFAULT_FILE
+    file = _config_file(models, file, flags)
     table = _read(Path(file)) if file else {}
     _convert(table, FarmConfig, f"{file}: ")
     entries = table.setdefault("models", {})
@@ -164,6 +166,16 @@ def load_config(models: Sequence[str] = (), file: str | None = None, flags: Mapp
     return config
 
 
+def config_reader(models: Sequence[str], file: str | None, flags: Mapping[str, Any]) -> Callable[[], FarmConfig]:
+    """A farm that starts from ./farm.toml keeps to it. Were it gone at a reload, the demo would replace its models."""
+    return functools.partial(load_config, models, _config_file(models, file, flags), flags)
+
+
+def _config_file(models: Sequence[str], file: str | None, flags: Mapping[str, Any]) -> str | None:
+    nothing_given = file is None and not models and not flags.get("models")
+    return DEFAULT_FILE if nothing_given and os.path.exists(DEFAULT_FILE) else file
+
+
 def split_callable(path: str) -> tuple[str, str | None]:
     """The file of a MODEL argument, and for `file.py:name` the name."""
     file, separator, name = path.rpartition(".py:")
@@ -175,7 +187,7 @@ def _name_models(arguments: Sequence[str]) -> dict[str, str]:
     for argument in arguments:
         name, separator, path = argument.partition("=")
         file = Path(split_callable(argument)[0])
-        if not separator or "/" in name or file.exists():
+        if not separator or "/" in name or os.path.exists(file):
             name, path = re.sub(r"^\W|[^\w.+ -]", "_", file.stem), argument
         if name in named:
             raise SetupError(f"two models are named {name!r}. Name them yourself: a={named[name]} b={path}")

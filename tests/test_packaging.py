@@ -92,6 +92,7 @@ def test_a_plain_install_runs_beside_the_users_own_client_and_worker(origin, whe
     demo = run(tmp_path / "env/bin/farm", "demo")
     assert "classified right" in demo and " 0 mixed up" in demo
     assert run(tmp_path / "env/bin/python", "client.py") == f"(10,) {site}/farm/__init__.py\n"
+    run(tmp_path / "env/bin/python", "-Bc", "from farm import FarmClient", cwd=repository)
     assert " top " in run(tmp_path / "env/bin/farm", "--help")  # which imports every command
 
 

@@ -245,3 +245,10 @@ def test_a_model_that_can_no_longer_start_holds_up_no_change_to_another(serve, p
         farm.reload()
         assert client.infer({}, "model") == 2
         assert [model["ready"] for model in client.status()["models"]] == [False, True]
+
+
+def test_scaling_past_the_limit_is_refused(serve):
+    farm = serve()
+    with pytest.raises(SetupError, match="from 1 to 1,024"):
+        farm.scale(10**6)
+    assert "1<=x<=1024" in run_farm("scale", 10**30, "--address", farm.address).stderr

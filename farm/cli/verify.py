@@ -43,6 +43,8 @@ def verify(
     engines = {name: model for name, model in settings.models.items() if not model.is_python}
     if not engines:
         raise SetupError("a Python model has no reference to be compared with. Verify the models that it calls")
+    for name in sorted(settings.models.keys() - engines.keys()):
+        click.echo(f"{name}: left out, since a Python model has no reference to be compared with")
     failed = []
     with Progress() as progress:
         progress.note(f"loading {', '.join(engines)}")

@@ -1,8 +1,9 @@
 """The supervisor process of an embedded `Farm`."""
 
 from farm.channel import Channel, Message
+from farm.config import config_reader
 from farm.errors import FarmError
-from farm.supervisor.supervisor import Supervisor, config_reader
+from farm.supervisor.supervisor import Supervisor
 
 
 def main(parent: Channel, setup: Message) -> None:

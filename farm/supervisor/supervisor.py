@@ -5,7 +5,6 @@ switches over and the old ones drain; if any fails, the candidate is dropped and
 """
 
 import contextlib
-import functools
 import logging
 import os
 import selectors
@@ -14,14 +13,13 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from farm.channel import Channel, Message
-from farm.config import DEFAULT_FILE, FarmConfig, load_config
+from farm.config import MAX_PROCS, FarmConfig
 from farm.errors import FarmError, SetupError
 from farm.spec import Source
 from farm.spin import Spinner
@@ -40,13 +38,6 @@ _BEAT_SECONDS, _SILENT_BEATS = 2.0, 5
 
 # Hears `{"note": text}` while a plan loads, then `{"ready": roster}`, or for a change `{"failed": text}`.
 Listener = Callable[[Message], None]
-
-
-def config_reader(models: Sequence[str], file: str | None, flags: Mapping[str, Any]) -> Callable[[], FarmConfig]:
-    """A farm that starts from ./farm.toml keeps to it. Were it gone at a reload, the demo would replace its models."""
-    if file is None and not models and not flags.get("models") and Path(DEFAULT_FILE).exists():
-        file = DEFAULT_FILE
-    return functools.partial(load_config, models, file, flags)
 
 
 class Supervisor:
@@ -174,7 +165,9 @@ class Supervisor:
         assert self._serving is not None
         self._listener, self._asker, self._note = channel.send, channel, ""
         try:
-            if command.get("command") == "scale" and isinstance(procs := command.get("procs"), int) and procs > 0:
+            if command.get("command") == "scale":
+                if type(procs := command.get("procs")) is not int or not 1 <= procs <= MAX_PROCS:
+                    raise SetupError(f"procs must be a whole number from 1 to {MAX_PROCS:,}; got {procs!r}")
                 config = msgspec.structs.replace(self._serving.config, procs=procs)
                 self._candidate = self._plan(config, self._serving.sources)
             elif command.get("command") == "reload":
