@@ -1,6 +1,5 @@
 """The broker process: moves messages between sockets and the scheduler."""
 
-import contextlib
 import gc
 import logging
 import os
@@ -65,7 +64,7 @@ class Broker:
         self._serving: dict[str, Model] = {}
         self._started = time.monotonic()
         self._tick_at = self._sweep_at = 0.0
-        self._load = 0  # the most requests outstanding in this turn of the loop
+        self._answered = 0  # in this turn of the loop
         self._settled = False  # the last tick left nothing to watch
 
     def run(self) -> None:
@@ -74,14 +73,14 @@ class Broker:
         for source in (self._workers, *sources, self._segments.fileno(), self._supervisor.fileno()):
             poller.register(source, zmq.POLLIN)
         poll, watched, clock = zmq.zmq_poll, poller.sockets, time.monotonic
-        spinner, escort = Spinner(), escort_of(os.getpid())
+        spinner, escort = Spinner(is_broker=True), escort_of(os.getpid())
         self._read_supervisor()  # it may have come along with the set-up
         gc.freeze()
         gc.set_threshold(50_000)
         while self._roster["state"] != "stopping" or self._scheduler.clients:
             wait_ms = 0 if spinner.goes_on() else -1 if self._settled else int(_TICK_SECONDS * 1000)
             events = poll(watched, wait_ms)
-            now, self._load = clock(), 0
+            now, self._answered = clock(), 0
             for source, _ in events:
                 if source is self._workers:
                     self._read_workers(now)
@@ -100,7 +99,7 @@ class Broker:
             done = clock()
             self._stats.busy_seconds += done - now
             if events:
-                spinner.start(done, self._load <= 1)
+                spinner.start(done, self._scheduler.requests + self._answered <= 1)
                 escort.review(done)
         for port in self._ports:
             port.close()
@@ -185,7 +184,7 @@ class Broker:
             results[index] = Framed(results[index], frames[start : start + count])
             start += count
         info = batch.model.info
-        failed = {index: errors.from_wire(fields) for index, fields in done.errors.items()}
+        failed = dict(zip(done.errors, map(errors.from_wire, done.errors.values()))) if done.errors else {}
         self._stats.worker_seconds[name] += now - max(batch.sent_at, batch.worker.progress_at)
         self._stats.models[info.name].batch_rows.append(done.stages[3])
         self._scheduler.finish(name, batch.id, results, failed, (*done.stages, name, info.name, info.version), now)
@@ -205,18 +204,21 @@ class Broker:
             while port.gone:
                 scheduler.drop_client((port, port.gone.pop()))
         for batch in scheduler.dispatch(now):
-            frames = [frame for job in batch.jobs for frame in job.frames]
-            message = (wire.RUN, batch.id, batch.model.info.name, [job.item for job in batch.jobs])
-            self._tell(batch.worker.name.encode(), message, frames)
-        load = sum([model.requests for model in scheduler.models.values()])
-        self._load = max(self._load, load + len(scheduler.ended))
-        if scheduler.ended:
-            ended, scheduler.ended = scheduler.ended, []
-            replies.answer(ended, (load, len(scheduler.clients)), self._stats, now, with_frames)
+            items, frames = [], []
+            for job in batch.jobs:
+                items.append(job.item)
+                frames += job.frames
+            self._tell(batch.worker.name.encode(), (wire.RUN, batch.id, batch.model.info.name, items), frames)
+        if ended := scheduler.ended:
+            scheduler.ended = []
+            self._answered += len(ended)
+            replies.answer(ended, (scheduler.requests, len(scheduler.clients)), self._stats, now, with_frames)
 
     def _tell(self, worker: bytes, message: Any, frames: wire.Frames = ()) -> None:
-        with contextlib.suppress(zmq.ZMQError):  # it is dead, which its Unix socket is about to tell
+        try:
             wire.send(self._workers, encode(message), frames, worker)
+        except zmq.ZMQError:
+            return  # it is dead, which its Unix socket is about to tell
 
     def _forget(self, worker: bytes, owner: int, segment: int) -> None:
         self._tell(worker, (wire.FORGET, owner, segment))

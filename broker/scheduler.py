@@ -29,6 +29,7 @@ class Scheduler:
         self.models: dict[str, Model] = {}
         self.workers: dict[str, Worker] = {}
         self.clients: dict[Hashable, dict[int, Request]] = {}
+        self.requests = 0  # outstanding, of all models
         self._devices: dict[str, Device] = {}
         self._waiting: dict[Line, tuple[Model, int]] = {}
         self._isolating: dict[Model, None] = {}
@@ -94,6 +95,7 @@ class Scheduler:
         info = model.info
         if model.requests >= info.max_queue or (model.bytes + request.size > info.max_queue_bytes and model.requests):
             self._make_room(model, request)
+        self.requests += 1
         model.requests += 1
         model.bytes += request.size
         requests = self.clients.get(request.client)
@@ -115,7 +117,7 @@ class Scheduler:
     def dispatch(self, now: float) -> list[Batch]:
         batches: list[Batch] = []
         held = self._isolate(batches, now) if self._isolating else ()
-        open_lines = [line for line, (model, _) in self._waiting.items() if model.free]
+        open_lines = [line for line, (model, _) in self._waiting.items() if model.free] if self._waiting else []
         while open_lines:
             line = open_lines[0] if len(open_lines) == 1 else min(open_lines, key=lambda line: line.used)
             model, priority = self._waiting[line]
@@ -131,7 +133,7 @@ class Scheduler:
                 self._start(batches, worker, model, jobs, now)
             else:
                 open_lines.remove(line)
-            open_lines = [line for line in open_lines if line in self._waiting]
+            open_lines = list(filter(self._waiting.__contains__, open_lines))
         return batches
 
     def finish(
@@ -276,6 +278,7 @@ class Scheduler:
 
     def _end(self, model: Model, request: Request) -> None:
         request.jobs = []
+        self.requests -= 1
         model.requests -= 1
         model.bytes -= request.size
         requests = self.clients[request.client]

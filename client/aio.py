@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy.typing as npt
 
+from farm import wire
 from farm.client import readiness
 from farm.client.call import Call, Tagged
 from farm.client.directory import settings
@@ -23,6 +24,7 @@ from farm.tensors import Array
 class AsyncPending(Tagged, asyncio.Future[Any]):
     """An `asyncio.Future` for one request. Cancelling it keeps the request from running, if it has not."""
 
+    __slots__ = ("_client", "_driver")
     _driver: "_LoopDriver"
     _client: object  # an unreferenced client closes, which must wait for its requests
 
@@ -161,7 +163,11 @@ class AsyncFarmClient:
         driver = self._attached()
         while not driver.session.has_room() and not driver.closed:
             await driver.wait_for_room()
-        return await self._send(driver, inputs, model, outputs, timeout, priority, named, "", True)
+        pending, call = self._new_call(driver, timeout)
+        driver.session.codec.fill(call, inputs, model, outputs, priority, named)
+        call.patient = True
+        driver.add(call)
+        return await pending
 
     def submit(
         self,
@@ -178,7 +184,13 @@ class AsyncFarmClient:
 
         A server that relays for others names each in `on_behalf_of`, and the farm shares fairly among them.
         """
-        return self._send(self._attached(), inputs, model, outputs, timeout, priority, named, on_behalf_of, False)
+        driver = self._attached()
+        pending, call = self._new_call(driver, timeout)
+        driver.session.codec.fill(call, inputs, model, outputs, priority, named)
+        if on_behalf_of:
+            call.caller = ascii(on_behalf_of)[: wire.MAX_CALLER_CHARS]
+        driver.add(call)
+        return pending
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Array:
         """An array in shared memory, like `FarmClient.empty`."""
@@ -210,31 +222,12 @@ class AsyncFarmClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _send(
-        self,
-        driver: _LoopDriver,
-        inputs: Any,
-        model: str | None,
-        outputs: Sequence[str] | None,
-        timeout: float | None,
-        priority: int,
-        named: bool,
-        on_behalf_of: str,
-        patient: bool,
-    ) -> AsyncPending:
-        pending, call = self._new_call(driver, timeout)
-        driver.session.codec.fill(call, inputs, model, outputs, priority, on_behalf_of)
-        call.named, call.patient = named, patient
-        driver.add(call)
-        return pending
-
     def _new_call(self, driver: _LoopDriver, timeout: float | None) -> tuple[AsyncPending, Call]:
         if driver.closed:
             raise Unavailable(CLOSED)
         pending = AsyncPending(loop=driver.loop)
-        call = driver.session.codec.new_call(pending, timeout, self.timeout)
-        pending.id, pending._driver, pending._client = call.id, driver, self
-        return pending, call
+        pending._driver, pending._client = driver, self
+        return pending, driver.session.codec.new_call(pending, timeout, self.timeout)
 
     def _attached(self) -> _LoopDriver:
         driver, loop = self._own_driver(), asyncio.get_running_loop()

@@ -64,14 +64,15 @@ class Arena:
         with self._lock:
             self._retire(slab)
 
-    def trim(self) -> None:
-        """Give back the slabs that nothing has used since the last call."""
+    def trim(self) -> int:
+        """Give back the slabs that nothing has used since the last call. Returns the bytes still held."""
         with self._lock:
             self._collect()
             for slab in [slab for slab in self.slabs.values() if not slab.used]:
                 if slab.idle:
                     self._retire(slab)
                 slab.idle = True
+            return sum(len(slab.memory) for slab in self.slabs.values())
 
     def clear(self) -> None:
         self.slabs, self._open = {}, {}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy.typing as npt
 
 from farm.client import readiness
-from farm.client.call import Pending
+from farm.client.call import Pending, Reply
 from farm.client.directory import settings
 from farm.client.pump import Pump
 from farm.client.session import Session
@@ -60,12 +60,12 @@ class FarmClient:
 
         Returns an array for one output and a dict by name for several, or always a dict if `named`.
         """
-        pending = self._send(inputs, model, outputs, timeout, priority, named, False)
-        try:
-            return pending.result()
-        except BaseException:  # Ctrl-C, or whatever else a signal handler raises
-            pending.cancel()
-            raise
+        pump = self._pump or self._start()
+        codec, reply = pump.session.codec, Reply(pump)
+        call = codec.new_call(reply, timeout, self.timeout)
+        codec.fill(call, inputs, model, outputs, priority, named)
+        pump.add(call)
+        return reply.result()
 
     def submit(
         self,
@@ -78,7 +78,13 @@ class FarmClient:
         named: bool = False,
     ) -> Pending:
         """Start a request and return its future. Blocks while too many are outstanding."""
-        return self._send(inputs, model, outputs, timeout, priority, named, True)
+        pump = self._pump or self._start()
+        codec, pending = pump.session.codec, Pending(pump, self)
+        call = codec.new_call(pending, timeout, self.timeout)
+        codec.fill(call, inputs, model, outputs, priority, named)
+        call.patient = True
+        pump.add(call)
+        return pending
 
     def map(
         self,
@@ -103,7 +109,9 @@ class FarmClient:
                         asked = time.monotonic()
                         item = next(source)
                         slow = time.monotonic() - asked > _SLOW_SOURCE_SECONDS
-                        ahead.append(self._send(item, model, outputs, timeout, priority, named, True))
+                        ahead.append(
+                            self.submit(item, model, outputs=outputs, timeout=timeout, priority=priority, named=named)
+                        )
                 except Exception as error:
                     failure = error  # it takes its turn, after the results before it
                 if not ahead:
@@ -127,11 +135,9 @@ class FarmClient:
     def status(self, timeout: float | None = None) -> dict[str, Any]:
         """The farm's state, models, workers and statistics, as `farm status --json` prints them."""
         pump = self._pump or self._start()
-        pending = Pending(pump, self)
-        call = pump.session.codec.new_call(pending, timeout, self.timeout)
-        pending.id = call.id
-        pump.add(call, awaited=True)
-        return pending.result()  # type: ignore[no-any-return]
+        reply = Reply(pump)
+        pump.add(pump.session.codec.new_call(reply, timeout, self.timeout))
+        return reply.result()  # type: ignore[no-any-return]
 
     def wait_ready(self, timeout: float = 600.0) -> None:
         """Wait until a farm is there and every model has a warm worker."""
@@ -159,26 +165,6 @@ class FarmClient:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._addresses, self.timeout, self._keys)
-
-    def _send(
-        self,
-        inputs: Any,
-        model: str | None,
-        outputs: Sequence[str] | None,
-        timeout: float | None,
-        priority: int,
-        named: bool,
-        pipelined: bool,
-    ) -> Pending:
-        pump = self._pump or self._start()
-        codec = pump.session.codec
-        pending = Pending(pump, self)
-        call = codec.new_call(pending, timeout, self.timeout)
-        codec.fill(call, inputs, model, outputs, priority, "")
-        call.named, call.patient = named, pipelined
-        pending.id = call.id
-        pump.add(call, awaited=not pipelined)
-        return pending
 
     def _start(self) -> Pump:
         with self._lock:

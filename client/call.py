@@ -1,10 +1,11 @@
 """One request as the client keeps it, and the future that its caller holds."""
 
 import _thread
+import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -39,32 +40,31 @@ class Staged(NamedTuple):
 class Call:
     """Made by any thread; once handed to the session, touched only by whoever drives it."""
 
-    __slots__ = (
-        *("caller", "created", "data", "deadline", "form", "future", "id", "link", "named", "out"),
-        *("patient", "priority", "reached", "sends", "size", "staged"),
-    )
+    # Defaults live on the class, since setting them anew for each request would be a tenth of its cost.
+    form: bytes | None = None  # None asks for the farm's status
+    data: Sequence[Any] = ()  # per tensor: bytes, a memoryview for a frame, or Staged
+    staged: list[Staged] | None = None  # None if every tensor travels in the header
+    size = 0
+    priority = 0
+    caller = ""
+    named = False
+    patient = False  # waits in the client while the farm's window is full
+    link: "Link | None" = None
+    out: Slot | None = None  # where the worker may write large outputs
+    sends = 0
+    reached = False  # a farm was serving during its life, and may just be restarting
 
     def __init__(self, id: int, future: "Answerable", timeout: float) -> None:
         self.id = id
         self.future: Answerable | None = future  # None once the caller has its outcome
-        self.created = time.monotonic()
-        self.deadline = self.created + timeout
-        self.form: bytes | None = None  # None asks for the farm's status
-        self.data: list[Any] = []  # per tensor: bytes, a memoryview for a frame, or Staged
-        self.staged: list[Staged] | None = None  # None if every tensor travels in the header
-        self.size = 0
-        self.priority = 0
-        self.caller = ""
-        self.named = False
-        self.patient = False  # waits in the client while the farm's window is full
-        self.link: Link | None = None
-        self.out: Slot | None = None  # where the worker may write large outputs
-        self.sends = 0
-        self.reached = False  # a farm was serving during its life, and may just be restarting
+        self.created = now = time.monotonic()
+        self.deadline = now + timeout
 
 
 class Answerable(Protocol):
     """A blocking or an asyncio future."""
+
+    id: int
 
     def settle(self, value: Any, error: BaseException | None, facts: tuple[Any, ...] | None) -> None: ...
 
@@ -85,14 +85,48 @@ class Tagged:
         return Timing(queue, copy_in, compute, copy_out, total, *rest)
 
 
+class Awaited(Answerable, Protocol):
+    def done(self) -> bool: ...
+
+
 class Driver(Protocol):
-    awaited: "set[Pending]"
+    awaited: set[Awaited]
 
     def expect_observers(self) -> None: ...
 
-    def wait_for(self, pending: "Pending", timeout: float | None) -> float | None: ...
+    def wait_for(self, pending: Awaited, timeout: float | None) -> float | None: ...
 
     def abandon(self, request_id: int) -> None: ...
+
+
+class Reply:
+    """For a caller who waits at once, and so needs none of what makes a `Future` costly."""
+
+    __slots__ = ("_driver", "_outcomes", "id")
+    id: int
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    def done(self) -> bool:
+        return not self._outcomes.empty()
+
+    def result(self) -> Any:
+        try:
+            self._driver.wait_for(self, None)
+            value, error = self._outcomes.get()
+        except BaseException:  # Ctrl-C, or whatever else a signal handler raises
+            self._driver.awaited.discard(self)
+            self._driver.abandon(self.id)
+            raise
+        if error is not None:
+            raise error
+        return value
+
+    def settle(self, value: Any, error: BaseException | None, facts: tuple[Any, ...] | None) -> None:
+        self._outcomes.put((value, error))
+        self._driver.awaited.discard(self)
 
 
 class _Waiters(list[Any]):
@@ -116,14 +150,19 @@ class _Condition(_thread.RLock, threading.Condition):  # type: ignore[misc]
 class Pending(Tagged, Future[Any]):
     """A `concurrent.futures.Future` for one request. Cancelling it keeps the request from running, if it has not."""
 
+    _state, _result, _exception = "PENDING", None, None
+
     def __init__(self, driver: Driver, client: object) -> None:
-        super().__init__()
+        # In place of Future's own, most of whose time goes into a condition that we would throw away.
+        self._done_callbacks: list[Any] = []
         self._condition = _Condition()
         self._waiters = waiters = _Waiters()
         self._driver = waiters.driver = driver
         self._client = client  # an unreferenced client closes, which must wait for its requests
 
     def result(self, timeout: float | None = None) -> Any:
+        if self._facts and self._state == "FINISHED" and self._exception is None:
+            return self._result
         return super().result(timeout if self._facts else self._driver.wait_for(self, timeout))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:

@@ -1,4 +1,4 @@
-"""Turns callers' arguments into calls, and replies into results."""
+"""Turns callers' arguments into calls."""
 
 import functools
 import itertools
@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -17,12 +17,11 @@ import numpy.typing as npt
 from farm import caller, tensors, wire
 from farm.client.arena import Arena, Slot
 from farm.client.call import Answerable, Call, Staged
+from farm.client.results import BRIEF_COPY_BYTES
 from farm.errors import BadInput
 from farm.tensors import Array
 
 _MAX_TIMEOUT_S = 1e7
-# numpy lets go of the GIL to copy. Among busy threads, getting it back costs more than copying this much.
-_BRIEF_COPY_BYTES = 1 << 20
 _NUMBERS, _MAPPINGS = (float, int, np.number), (dict, Mapping)  # the quickest test first
 
 
@@ -60,44 +59,42 @@ class Codec:
 
     def new_call(self, future: Answerable, timeout: float | None, default: float) -> Call:
         seconds = default if timeout is None else timeout
-        if not isinstance(seconds, _NUMBERS) or not seconds >= 0:
-            raise BadInput(f"timeout must be a number of seconds, zero or more; got {seconds!r}")
+        if type(seconds) is not float or not 0 <= seconds <= _MAX_TIMEOUT_S:
+            if not isinstance(seconds, _NUMBERS) or not seconds >= 0:
+                raise BadInput(f"timeout must be a number of seconds, zero or more; got {seconds!r}")
+            seconds = float(min(seconds, _MAX_TIMEOUT_S))
         if caller.deadline is not None:
-            left = caller.deadline - time.monotonic()
+            left = min(caller.deadline - time.monotonic(), _MAX_TIMEOUT_S)
             seconds = left if timeout is None else min(seconds, left)
-        return Call(next(self._ids), future, float(min(seconds, _MAX_TIMEOUT_S)))
+        future.id = number = next(self._ids)
+        return Call(number, future, seconds)
 
     def fill(
-        self,
-        call: Call,
-        inputs: Any,
-        model: str | None,
-        outputs: Sequence[str] | None,
-        priority: int,
-        on_behalf_of: str,
+        self, call: Call, inputs: Any, model: str | None, outputs: Sequence[str] | None, priority: int, named: bool
     ) -> None:
         """Capture the inputs, so that the caller may change its arrays at once."""
-        if priority or on_behalf_of:
+        if priority:
             if priority not in range(wire.MAX_PRIORITY + 1):
                 raise BadInput(f"priority must be a whole number from 0 to {wire.MAX_PRIORITY}; got {priority!r}")
-            call.priority, call.caller = int(priority), ascii(on_behalf_of)[: wire.MAX_CALLER_CHARS]
-        named = inputs.items() if type(inputs) is not np.ndarray and isinstance(inputs, _MAPPINGS) else (("", inputs),)
-        arrays, described, size = [], [], 0
-        for name, value in named:
+            call.priority = int(priority)
+        call.named = named
+        given = inputs.items() if type(inputs) is not np.ndarray and isinstance(inputs, _MAPPINGS) else (("", inputs),)
+        arrays, described = [], []
+        for name, value in given:
             array, dtype = tensors.to_array(value, name or "input")
             arrays.append(array)
             described.append((name, dtype, array.shape))
-            size += array.nbytes
         if outputs is not None:
             outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
         try:
-            call.form = _pack_form(model, tuple(described), outputs, caller.model)
+            call.form, small_bytes = _pack_form(model, tuple(described), outputs, caller.model)
         except (TypeError, UnicodeError):
             raise BadInput("the names of the model, its inputs and its outputs must be text") from None
-        _check_size(size)
+        if small_bytes and not self._own:
+            call.data, call.size = [*map(np.ndarray.tobytes, arrays)], small_bytes
+            return
         try:
-            for array in arrays:
-                call.data.append(self._capture(call, array))
+            call.data = [self._capture(call, array) for array in arrays]
             _check_size(call.size)
         except BaseException:
             self.release(call)
@@ -114,7 +111,7 @@ class Codec:
                         self._loans[id(lent)] = left
                     else:
                         lent.setflags(write=True)
-        call.staged, call.data = None, []
+        call.staged, call.data = None, ()
 
     def _capture(self, call: Call, array: Array) -> Any:
         size = array.nbytes
@@ -125,7 +122,7 @@ class Codec:
                 self._loans[id(array)] = self._loans.get(id(array), 0) + 1
                 array.setflags(write=False)
         elif size >= wire.LARGE_BYTES and array.dtype.kind != "O" and (slot := self._allocate(size)):
-            if size <= _BRIEF_COPY_BYTES and array.flags.c_contiguous:
+            if size <= BRIEF_COPY_BYTES and array.flags.c_contiguous:
                 slot[0].memory[slot[1] : slot[1] + size] = array.data
             else:
                 np.ndarray(array.shape, array.dtype, slot[0].memory, slot[1])[...] = array
@@ -171,48 +168,16 @@ def _check_size(size: int) -> None:
 
 
 @functools.lru_cache(4096)
-def _pack_form(model: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...] | None, via: str | None) -> bytes:
+def _pack_form(
+    model: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...] | None, via: str | None
+) -> tuple[bytes, int]:
+    """The form, and the request's size if all its tensors are numbers that go in the header; else 0."""
     form: bytes = msgpack.packb((model, inputs, outputs, via))
     if len(inputs) > wire.MAX_TENSORS or len(form) > wire.MAX_FORM_BYTES:
         raise BadInput(
             f"got {len(inputs)} tensors, described in {len(form):,} bytes; "
             f"a request may hold {wire.MAX_TENSORS}, described in {wire.MAX_FORM_BYTES:,}"
         )
-    return form
-
-
-@functools.lru_cache(4096)
-def _unpack_form(form: bytes) -> list[tuple[str, str, list[int]]]:
-    return msgpack.unpackb(form)  # type: ignore[no-any-return]
-
-
-def _own_copy(array: Array) -> Array:
-    if array.size <= 500 or array.nbytes > _BRIEF_COPY_BYTES or array.dtype.kind == "O":
-        return array.copy()
-    copy = np.empty_like(array)
-    copy.data.cast("B")[:] = array.data.cast("B")
-    return copy
-
-
-def read_result(parts: list[Any], frames: Iterator[Any], out: Slot | None, named: bool) -> tuple[Any, int]:
-    """The caller's own copy of a reply, and the bytes of its large tensors."""
-    values: dict[str, Any] = {}
-    large, whole = 0, len(parts) == 1
-    for form, data in parts:
-        for (name, dtype, shape), datum in zip(_unpack_form(form), data):
-            if type(datum) is bytes:
-                array = tensors.from_buffer(datum, dtype, shape)
-            else:
-                if datum is None:
-                    array = tensors.from_buffer(next(frames).buffer, dtype, shape)
-                else:
-                    assert out is not None
-                    array = tensors.from_buffer(out[0].memory, dtype, shape, datum[1])
-                large += array.nbytes + 256  # room to align it
-            if whole:
-                values[name] = tensors.to_value(_own_copy(array))
-            else:
-                values.setdefault(name, []).append(array)
-    if not whole:
-        values = {name: tensors.to_value(np.concatenate(arrays)) for name, arrays in values.items()}
-    return (values.popitem()[1] if len(values) == 1 and not named else values), large
+    sizes = [tensors.byte_size(dtype, shape) for _, dtype, shape in inputs]
+    _check_size(sum(size for size in sizes if size > 0))
+    return form, sum(sizes) if all(0 <= size < wire.LARGE_BYTES for size in sizes) else 0

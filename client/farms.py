@@ -36,13 +36,11 @@ class Farms:
         if call.form is None:
             welcomed = [link for link in self.links if link.state in ("loading", "stopping")]
             return next(iter(self.ready + welcomed), None)
-        best, least = None, math.inf
+        best = None
         for link in self.ready:
-            count = len(link.calls)
-            if call.patient and not link.has_room(call):
-                continue
-            if count + link.load < least:
-                best, least = link, count + link.load
+            lighter = best is None or len(link.calls) + link.load < len(best.calls) + best.load
+            if lighter and (not call.patient or link.has_room(call)):
+                best = link
         return best
 
     @property

@@ -114,8 +114,10 @@ class Link:
 
     def send(self, header: bytes, frames: wire.Frames = ()) -> None:
         assert self.socket is not None
-        with contextlib.suppress(zmq.Again):  # the connection has ended, which `watch` is about to tell
+        try:
             wire.send(self.socket, header, frames)
+        except zmq.Again:
+            return  # the connection has ended, which `watch` is about to tell
 
     def has_room(self, call: Call) -> bool:
         """Whether the call fits in this client's share of the farm's window, which holds at least one."""

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from farm.client.arena import IDLE_SECONDS
-from farm.client.call import Call, Pending
+from farm.client.call import Awaited, Call
 from farm.client.session import Session
 from farm.errors import Unavailable
 from farm.escort import escort_of
@@ -29,7 +29,7 @@ class Pump:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.pid = os.getpid()
-        self.awaited: set[Pending] = set()  # by callers that sleep, and count on someone else to drive
+        self.awaited: set[Awaited] = set()  # by callers that sleep, and count on someone else to drive
         self._observed = False  # see `expect_observers`
         self._turn = threading.RLock()  # re-entrant: a future's callback may use the client
         self._driver: int | None = None
@@ -44,10 +44,10 @@ class Pump:
         self._spinner, self._escort = Spinner(), escort_of(self.pid)
         self._closed = self._released = False
 
-    def add(self, call: Call, awaited: bool) -> None:
-        """`awaited` promises that the caller goes on to `wait_for` the call."""
+    def add(self, call: Call) -> None:
+        """The caller of one that is not patient must go on to `wait_for` it."""
         try:
-            self._add(call, awaited)
+            self._add(call)
         except BaseException:
             self._hand_over()
             raise
@@ -67,7 +67,7 @@ class Pump:
             self.session.add(request_id)
             self._wake()
 
-    def wait_for(self, pending: Pending, timeout: float | None) -> float | None:
+    def wait_for(self, pending: Awaited, timeout: float | None) -> float | None:
         """Drive until the future is done, unless another thread drives. Returns what is left of the timeout."""
         until = math.inf if timeout is None else monotonic() + timeout
         try:
@@ -101,7 +101,7 @@ class Pump:
         if thread and threading.get_ident() not in (self._driver, thread.ident) and self.pid == os.getpid():
             thread.join(5)
 
-    def _add(self, call: Call, awaited: bool) -> None:
+    def _add(self, call: Call) -> None:
         session, future = self.session, call.future
         try:
             if call.patient and not session.has_room():
@@ -114,7 +114,7 @@ class Pump:
         session.add(call)
         if self._closed and future is not None:  # `close` takes no lock, and may have missed the call
             future.settle(None, Unavailable(CLOSED), None)
-        elif not awaited:
+        elif call.patient:
             now = monotonic()
             unattended, pause, self._submitted_at = now - self._attended_at, now - self._submitted_at, now
             # A caller who submits faster than the farm answers never has to wait, yet is as good a driver as any.
@@ -223,7 +223,8 @@ class Pump:
         session = self.session
         outer, self._driver = self._driver, threading.get_ident()
         try:
-            if not self._closed and (done is None or monotonic() >= until):  # as for a caller who polls `result(0)`
+            # Sending comes before any polling, and a caller who polls `result(0)` gets a step too.
+            if not self._closed and (done is None or session.unsent or monotonic() >= until):
                 session.step(0)
                 self._deliver()
             while done is not None and not self._closed and not done() and (now := monotonic()) < until:

@@ -18,13 +18,13 @@ from typing import Any
 from farm import address, errors, keys, shm, wire
 from farm.client.arena import IDLE_SECONDS, Arena
 from farm.client.call import Answerable, Call
-from farm.client.codec import Codec, read_result
+from farm.client.codec import Codec
 from farm.client.farms import Farms
 from farm.client.link import Link
+from farm.client.results import read_result
+from farm.client.window import REQUESTS, Window
 from farm.errors import BadInput, DeadlineExceeded, FarmError, ModelError, Unavailable
 
-_WINDOW = 1024
-_WINDOW_BYTES = 256 << 20
 _GRACE_SECONDS = 1.0  # how long a new call waits for a farm to appear
 _MAX_SENDS = 8
 _PER_MESSAGE = 64
@@ -47,6 +47,7 @@ class Session:
         self._bytes = 0  # of `_calls`
         # Callers race on this one, as a lock would queue them up. It is zeroed with the inbox, so no slip lasts.
         self._inbox_bytes = 0
+        self._window = Window()
         self._inbox: deque[Call | int] = deque()  # new calls, and the IDs of abandoned ones
         self._waiting: dict[int, Call] = {}  # not on any link
         self._retry = False  # something changed that may let waiting calls go
@@ -64,12 +65,16 @@ class Session:
         return bool(self._calls or self._inbox or self._outcomes)
 
     @property
+    def unsent(self) -> bool:
+        return bool(self._inbox)
+
+    @property
     def outstanding(self) -> int:
         return len(self._calls) + len(self._inbox)
 
     def has_room(self) -> bool:
         """Whether a caller that pipelines may go on."""
-        return len(self._calls) + len(self._inbox) < _WINDOW and self._bytes + self._inbox_bytes < _WINDOW_BYTES
+        return len(self._calls) + len(self._inbox) < REQUESTS and self._bytes + self._inbox_bytes < self._window.bytes
 
     def worth_sending(self, gathering_seconds: float) -> bool:
         """Whether a caller that is still submitting should stop to send. The more it has in flight, the less haste."""
@@ -93,7 +98,9 @@ class Session:
         """Seconds until `step` has work even if no descriptor stirs."""
         if self._inbox or self._retry or self._outcomes:
             return 0.0
-        due_at = min(self._sweep_at, self._farms.due_at, self._trim_at) if self._calls else self._trim_at
+        due_at = self._trim_at
+        if self._calls:
+            due_at = min(due_at, self._sweep_at, self._farms.due_at, self._window.widen_at)
         return max(0.0, due_at - time.monotonic())
 
     def step(self, wait_seconds: float) -> None:
@@ -116,6 +123,8 @@ class Session:
                 self._lose(key.data, now)
         if self._inbox or self._retry:
             self._send(now)
+        if self._bytes >= self._window.bytes or now >= self._window.widen_at:
+            self._window.review(now, self._bytes, max((link.crowd for link in self._farms.links), default=1))
         if now >= self._farms.due_at and self._calls:
             self._farms.maintain(now)
         if now >= self._sweep_at:
@@ -356,7 +365,7 @@ class Session:
 
     def _trim(self, now: float) -> None:
         if now >= self._trim_at:
-            self.arena.trim()
+            self._window.narrow(max(self.arena.trim(), self._bytes))
             self._trim_at = now + IDLE_SECONDS if self.arena.slabs else math.inf
         while self.arena.dropped:
             number = self.arena.dropped.popleft()

@@ -27,12 +27,14 @@ def usable_cores() -> int:
 class Spinner:
     """`start` it after some work; poll without sleeping for as long as `goes_on`."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_broker: bool = False) -> None:
         cores = usable_cores()
+        # Pollers that share a core only take turns. The broker comes first, as each request passes it twice.
+        has_core = cores >= (2 if is_broker else 4)
         self._roomy = cores >= MANY_CORES
         given = os.environ.get("FARM_SPIN_MS")
         try:
-            self._seconds = float(given or (2 if self._roomy else 0.3 if cores > 1 else 0)) / 1000
+            self._seconds = float(given or (2 if self._roomy else 0.3 if has_core else 0)) / 1000
         except ValueError:
             raise SetupError(f"FARM_SPIN_MS is {given!r}; give a number of milliseconds, or unset it") from None
         self._until = self._crowded_until = 0.0

@@ -2,7 +2,9 @@ import concurrent.futures
 import contextlib
 import sys
 import time
+from pathlib import Path
 
+import numpy as np
 from puppet import Puppet, is_right, row
 from support import wait_until
 
@@ -40,3 +42,22 @@ def test_a_burst_that_its_caller_walks_away_from_is_still_sent_and_answered(serv
     again = [client.submit(row(tag)) for tag in range(500)]
     assert not concurrent.futures.wait(again, 30).not_done
     assert all(is_right(pending, row(tag % 500)) for tag, pending in enumerate(burst + again))
+
+
+def test_a_future_has_all_that_the_standard_one_sets_up(serve):
+    pending = serve().client().submit(np.zeros((8, 8)))
+    assert set(vars(concurrent.futures.Future())) <= set(dir(pending))
+    assert pending.result().shape == (10,) and "finished returned ndarray" in repr(pending)
+
+
+def test_a_backlog_takes_fresh_memory_in_steps_up_to_the_full_window(serve, python_file):
+    source = "import os, time\ndef model(x):\n    while not os.path.exists('go'): time.sleep(0.01)\n    return x[0]"
+    client = serve(python_file(source)).client()
+    begin, pendings, taken_at = time.monotonic(), [], []
+    for tag in range(256):  # none is answered, so only a wider window lets it go on
+        pendings.append(client.submit(np.full(1 << 20, tag, np.uint8)))
+        taken_at.append(time.monotonic() - begin)
+    assert taken_at[-1] - taken_at[63] > 23 * 0.025
+    assert not any(pending.done() for pending in pendings)
+    Path("go").touch()
+    assert [pending.result() for pending in pendings] == list(range(256))

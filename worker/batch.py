@@ -3,19 +3,17 @@
 Requests of one layout are handled together, as a *run*, so the cost per request is little more than a slice.
 """
 
-import functools
 from typing import Any
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
 from farm import tensors, wire
-from farm.errors import BadInput, ModelError
-from farm.spec import ModelInfo
-from farm.tensors import Array, Shape
+from farm.errors import ModelError
+from farm.tensors import Array
 from farm.worker.mappings import Mappings
 from farm.worker.padding import pad_axis, trim_axes
+from farm.worker.recipes import Input, Kinds, Recipe, Recipes
 from farm.worker.runner import Outputs
 
 
@@ -30,102 +28,77 @@ class Item(Struct, array_like=True, gc=False):
     index: int = 0  # its place in the batch
 
 
-class Layout(Struct, array_like=True):
-    inputs: list[tuple[str, str, Shape]]
-    wanted: list[str] | None
-    lone: bool  # it came without a batch axis, and goes back without one
-    lengths: tuple[int, int] | None  # before and after padding
-
-
-@functools.lru_cache(8192)
-def _layout(encoded: bytes) -> Layout:
-    return msgspec.msgpack.decode(encoded, type=Layout)
-
-
-@functools.lru_cache(8192)
-def _form(described: tuple[tuple[str, str, Shape], ...]) -> bytes:
-    return msgspec.msgpack.encode(described)
-
-
 class Gathered:
     """Items that run together."""
 
-    def __init__(self, info: ModelInfo, items: list[Item], mappings: Mappings) -> None:
-        self._info = info
+    def __init__(self, recipes: Recipes, items: list[Item], mappings: Mappings) -> None:
+        self._info = recipes.info
         self._mappings = mappings
-        by_layout: dict[bytes, list[Item]] = {}
+        self._runs: dict[Recipe, list[Item]] = {}
         for item in items:
-            by_layout.setdefault(item.layout, []).append(item)
-        self._runs = [(_layout(encoded), run) for encoded, run in by_layout.items()]
+            self._runs.setdefault(recipes[item.layout], []).append(item)
         self.columns: dict[str, list[Array]] = {}
-        dtypes = {spec.name: spec.dtype for spec in info.inputs}
-        rule = info.padding
-        for layout, run in self._runs:
-            for position, (name, dtype, shape) in enumerate(layout.inputs):
-                chunks = self._read(run, position, dtype, shape)
-                if (target := dtypes.get(name)) != dtype and target:
-                    chunks = [tensors.cast(chunk, dtype, target, name) for chunk in chunks]
-                if layout.lengths and rule and name in rule.fill:
-                    chunks = [pad_axis(chunk, rule.axis, layout.lengths[1], rule.fill[name]) for chunk in chunks]
-                self.columns.setdefault(name, []).extend(chunks)
-        self.rows = sum(map(len, next(iter(self.columns.values())))) if info.batching else 1
-        everything = any(layout.wanted is None for layout, _ in self._runs)
-        self.wanted = (
-            None if everything else list({name: 0 for layout, _ in self._runs for name in layout.wanted or ()})
-        )
+        rows = 0
+        wanted: dict[str, None] | None = {}
+        for recipe, run in self._runs.items():
+            for position, tensor in enumerate(recipe.inputs):
+                self.columns.setdefault(tensor.name, []).extend(self._read(recipe, run, position, tensor))
+            rows += recipe.rows * len(run)
+            names = recipe.layout.wanted
+            wanted = None if wanted is None or names is None else wanted | dict.fromkeys(names)
+        self.rows = rows or 1
+        self.wanted = None if wanted is None else list(wanted)
 
     def scatter(self, outputs: Outputs, pad: int, results: list[Any], frames: dict[int, list[Any]]) -> None:
         """Put each item's result, and any frames for it, at its index. Nothing there refers to `outputs`."""
-        info = self._info
-        if missing := [name for name in self.wanted or () if name not in outputs]:
-            raise BadInput(f"no output named {missing[0]!r}; model {info.name!r} gave {list(outputs)}")
+        batching = self._info.batching
+        kinds: Kinds = []
         for name, array in outputs.items():
-            if info.batching and array.shape[:1] != (self.rows + pad,):
+            shape = array.shape
+            if batching and shape[:1] != (self.rows + pad,):
                 raise ModelError(
-                    f"model {info.name!r} is batched, but gave {name!r} of shape {list(array.shape)} for "
+                    f"model {self._info.name!r} is batched, but gave {name!r} of shape {list(shape)} for "
                     f'{self.rows + pad} rows. Give one row of output per row of input, or set batching = "off"'
                 )
-        types = {name: tensors.to_array(array, name)[1] for name, array in outputs.items()}
-        specs = {spec.name: spec for spec in info.outputs}
-        start, previous = 0, None
-        for layout, run in self._runs:
-            rows = layout.inputs[0][2][0] if info.batching else 0
-            stop = start + rows * len(run)
-            described, data, room = [], [], 0
-            for name in layout.wanted or outputs:
-                array = outputs[name][start:stop] if info.batching else outputs[name]
-                if layout.lengths and name in specs:
-                    array = trim_axes(array, specs[name].length_axes, layout.lengths[0])
-                shape = (rows, *array.shape[1:]) if info.batching else array.shape
-                if layout.lone and shape[:1] == (1,) and (info.batching or (name in specs and specs[name].per_row)):
-                    shape = shape[1:]
-                described.append((name, types[name], shape))
-                size = array.nbytes // len(run)
-                if size < wire.LARGE_BYTES and array.dtype.kind != "O":
+            kinds.append((name, tensors.to_array(array, name)[1], shape[1:] if batching else shape))
+        start = 0
+        for recipe, run in self._runs.items():
+            form, sources = recipe.reply(outputs, kinds)
+            rows, count = recipe.rows, len(run)
+            stop, room = start + rows * count, 0
+            data = []
+            for name, trimmed, size, small in sources:
+                array = outputs[name][start:stop] if batching else outputs[name]
+                if trimmed and recipe.layout.lengths:
+                    array = trim_axes(array, trimmed, recipe.layout.lengths[0])
+                if small:
                     blob = array.tobytes()
-                    data.append([blob[i * size : (i + 1) * size] for i in range(len(run))] if len(run) > 1 else [blob])
-                    continue
-                shares = [array[i * rows : (i + 1) * rows] for i in range(len(run))] if info.batching else [array]
-                data.append([self._write(item, share, room, frames) for item, share in zip(run, shares)])
-                room += -(-size // 16) * 16
-            if described != previous:
-                form, previous = _form(tuple(described)), described
-            for item, entries in zip(run, zip(*data) if data else [()] * len(run)):
+                    data.append([blob[i * size : (i + 1) * size] for i in range(count)] if count > 1 else [blob])
+                else:
+                    shares = [array[i * rows : (i + 1) * rows] for i in range(count)] if batching else [array]
+                    data.append([self._write(item, share, room, frames) for item, share in zip(run, shares)])
+                    room += -(-size // 16) * 16
+            for item, entries in zip(run, zip(*data) if data else [()] * count):
                 results[item.index] = (form, entries)
             start = stop
 
-    def _read(self, run: list[Item], position: int, dtype: str, shape: Shape) -> list[Array]:
-        """One input of every item: as a single array if they are small, else each where it lies."""
-        data = [item.data[position] for item in run]
-        if len(run) > 1 and 0 <= tensors.byte_size(dtype, shape) < wire.LARGE_BYTES and list not in map(type, data):
-            return [tensors.from_buffer(b"".join(data), dtype, (shape[0] * len(run), *shape[1:]))]
-        read, mappings = tensors.from_buffer, self._mappings
-        return [
-            read(mappings[item.owner, datum[0]], dtype, shape, datum[1])
-            if type(datum) is list
-            else read(datum, dtype, shape)
-            for item, datum in zip(run, data)
-        ]
+    def _read(self, recipe: Recipe, run: list[Item], position: int, tensor: Input) -> list[Array]:
+        """One input of every item, as the model takes it: a single array if they are small, else each where it lies."""
+        name, dtype, shape, small, cast_to, fill = tensor
+        read, chunks = tensors.from_buffer, []
+        if small and len(run) > 1 and list not in map(type, data := [item.data[position] for item in run]):
+            chunks.append(read(b"".join(data), dtype, (shape[0] * len(run), *shape[1:])))
+        else:
+            for item in run:
+                if type(datum := item.data[position]) is list:
+                    chunks.append(read(self._mappings[item.owner, datum[0]], dtype, shape, datum[1]))
+                else:
+                    chunks.append(read(datum, dtype, shape))
+        if cast_to:
+            chunks = [tensors.cast(chunk, dtype, cast_to, name) for chunk in chunks]
+        if fill is not None and (rule := self._info.padding) and (lengths := recipe.layout.lengths):
+            chunks = [pad_axis(chunk, rule.axis, lengths[1], fill) for chunk in chunks]
+        return chunks
 
     def _write(self, item: Item, array: Array, used: int, frames: dict[int, list[Any]]) -> wire.Datum:
         """Large outputs go straight to the client's shared memory if it has offered enough, else as frames."""

@@ -28,11 +28,10 @@ def measure(runner: Runner, config: ModelConfig, lanes: int, setup: Mapping[str,
         from farm.worker.gpu.cuda import pinned_copy
 
         row = {name: pinned_copy(array) for name, array in row.items()}
-    shapes = {name: array.shape for name, array in row.items()}
 
     def batch(rows: int) -> tuple[Columns, None, int]:
-        pad = runner.round_rows(shapes, rows) - rows if info.batching else 0
-        return {name: [np.repeat(array, rows, 0) if rows > 1 else array] for name, array in row.items()}, None, pad
+        columns = {name: [np.repeat(array, rows, 0) if rows > 1 else array] for name, array in row.items()}
+        return columns, None, runner.round_rows(columns, rows) - rows if info.batching else 0
 
     def timed(arguments: tuple[Columns, None, int]) -> list[float]:
         times: list[float] = []

@@ -1,12 +1,12 @@
 """The worker's loop: launches batches as lanes allow, and answers them as they finish."""
 
 import gc
+import operator
 import os
 import select
 import time
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -19,6 +19,7 @@ from farm.escort import escort_of
 from farm.spin import Spinner
 from farm.worker.batch import Gathered, Item
 from farm.worker.mappings import Mappings, Pin
+from farm.worker.recipes import Recipes
 from farm.worker.runner import Flight, Runner
 
 # While the GPU works we poll it, as CUDA's own wait does. Once nothing has happened for a while, naps cost little.
@@ -42,10 +43,10 @@ class _Stop(Struct, array_like=True, tag=wire.STOP):
 
 _decoder = msgspec.msgpack.Decoder(_Run | _Forget | _Stop)
 _encoder = msgspec.msgpack.Encoder()
+_deadline = operator.attrgetter("deadline")
 
 
-@dataclass(slots=True)
-class _Batch:
+class _Batch(Struct):
     """It runs as one piece, unless its items cannot merge or a failure has it halved."""
 
     id: int
@@ -57,8 +58,8 @@ class _Batch:
     copy_in: float = 0.0
     compute: float = 0.0
     copy_out: float = 0.0
-    errors: dict[int, list[str]] = field(default_factory=dict)
-    frames: dict[int, list[Any]] = field(default_factory=dict)
+    errors: dict[int, list[str]] = msgspec.field(default_factory=dict)
+    frames: dict[int, list[Any]] = msgspec.field(default_factory=dict)
 
 
 _Piece = tuple[_Batch, list[Item]]
@@ -67,6 +68,7 @@ _Piece = tuple[_Batch, list[Item]]
 class WorkerLoop:
     def __init__(self, runners: Mapping[str, Runner], lanes: int, pin: Pin | None, setup: Mapping[str, Any]) -> None:
         self._runners = runners
+        self._recipes = {runner: Recipes(runner.info) for runner in runners.values()}
         self._lanes = lanes
         identity = setup["name"].encode()
         self._line = shm.connect(setup["lines"], identity, blocking=True)
@@ -84,7 +86,7 @@ class WorkerLoop:
         self._send((wire.HELLO, device, self._lanes, [runner.info for runner in self._runners.values()]))
         sleeper = select.epoll()
         sleeper.register(self._broker.FD, select.EPOLLIN)
-        sleeper.register(self._line, select.EPOLLIN)
+        sleeper.register(line := self._line.fileno(), select.EPOLLIN)
         spinner, escort, active_at, clock = Spinner(), escort_of(os.getpid()), 0.0, time.monotonic
         gc.freeze()
         while True:
@@ -99,7 +101,7 @@ class WorkerLoop:
                     return
             elif self._flights:
                 os.sched_yield() if clock() - active_at < _POLL_GPU_SECONDS else time.sleep(_NAP_SECONDS)
-            elif not spinner.goes_on() and any(fd == self._line.fileno() for fd, _ in sleeper.poll()):
+            elif not spinner.goes_on() and line in dict(sleeper.poll()):
                 return
 
     def _receive(self) -> bool:
@@ -116,22 +118,20 @@ class WorkerLoop:
                 if frames:
                     item.data = [next(unread).buffer if datum is None else datum for datum in item.data]
             batch = self._batches[message.batch] = _Batch(message.batch, runner, items, [None] * len(items))
-            pieces = [items] if runner.info.batching else [[item] for item in items]
+            pieces = [(batch, items)] if self._alone or runner.info.batching else [(batch, [item]) for item in items]
             batch.pieces = len(pieces)
-            self._pieces.extend((batch, piece) for piece in pieces)
+            self._pieces.extend(pieces)
         return type(message) is not _Stop
 
     def _launch(self, piece: _Piece) -> None:
         batch, items = piece
         runner, start, ran = batch.runner, time.monotonic(), False
         try:
-            caller.deadline = max([item.deadline for item in items])
+            caller.deadline = max(map(_deadline, items))
             if caller.deadline <= start:
                 raise DeadlineExceeded("the request expired before it could run")
-            gathered, pad = Gathered(runner.info, items, self._mappings), 0
-            if runner.info.batching:
-                shapes = {name: chunks[0].shape for name, chunks in gathered.columns.items()}
-                pad = runner.round_rows(shapes, gathered.rows) - gathered.rows
+            gathered = Gathered(self._recipes[runner], items, self._mappings)
+            pad = runner.round_rows(gathered.columns, gathered.rows) - gathered.rows if runner.info.batching else 0
             batch.copy_in += time.monotonic() - start
             ran = True
             self._flights.append((runner.launch(gathered.columns, gathered.wanted, pad), piece, gathered, pad))
@@ -181,9 +181,11 @@ class WorkerLoop:
         batch.pieces -= 1
         if not batch.pieces:
             del self._batches[batch.id]
-            counts = {index: len(frames) for index, frames in batch.frames.items()}
+            counts, frames = {}, []
+            for index, own in batch.frames.items():
+                counts[index] = len(own)
+                frames += own
             stages = (batch.copy_in, batch.compute, batch.copy_out, batch.rows or 1)
-            frames = [frame for frames in batch.frames.values() for frame in frames]
             self._send((wire.DONE, batch.id, stages, batch.results, batch.errors, counts), frames)
             if self._mappings.forgotten:
                 self._release_mappings()

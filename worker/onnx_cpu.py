@@ -1,13 +1,13 @@
 """The ONNX Runtime back end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnxruntime as ort
 
 from farm.spec import UNBOUNDED, Profile, Source
-from farm.tensors import Array, Shape
+from farm.tensors import Array
 from farm.worker import signature
-from farm.worker.runner import Columns, Finished, Flight, Outputs, least_rows
+from farm.worker.runner import Columns, Finished, Flight, Outputs, first_shapes, least_rows
 
 
 class OnnxRunner:
@@ -39,8 +39,8 @@ class OnnxRunner:
         self._names = [spec.name for spec in outputs]
         self._least = max((low[0] for low, _ in profile.values() if low), default=1)
 
-    def round_rows(self, shapes: Mapping[str, Shape], rows: int) -> int:
-        return least_rows(self.info, shapes, rows) if rows < self._least else rows
+    def round_rows(self, columns: Columns, rows: int) -> int:
+        return least_rows(self.info, first_shapes(columns), rows) if rows < self._least else rows
 
     def launch(self, columns: Columns, wanted: Sequence[str] | None, pad: int) -> Flight:
         def run(inputs: dict[str, Array]) -> Outputs:

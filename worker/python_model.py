@@ -7,11 +7,13 @@ import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from farm import tensors
 from farm.config import Declared
 from farm.errors import BadInput, DeadlineExceeded, ModelError, Overloaded, SetupError, UnknownModel, WorkerLost
 from farm.spec import UNBOUNDED, Source, TensorSpec, Verdict
-from farm.tensors import Array, Shape
+from farm.tensors import Array
 from farm.worker.python_source import load, summary
 from farm.worker.runner import Columns, Finished, Flight, Outputs
 
@@ -39,6 +41,7 @@ class PythonRunner:
                 raise SetupError(f"`inputs` names {name!r}, but the model's parameters are {list(inputs)}")
             inputs[name] = _declared(name, declared, name in inputs and inputs[name].optional)
         outputs = [_declared(name, declared, False) for name, declared in config.outputs.items()]
+        self._declared = {name: declared.dtype for name, declared in config.outputs.items()}
         info = self.info = source.describe("python", f"Python {sys.version.split()[0]}", list(inputs.values()), outputs)
         info.any_inputs, info.profiles = any_inputs, [{}]
         asks = config.batching == "on" or (config.batching == "auto" and getattr(self._call, "batching", False) is True)
@@ -47,7 +50,7 @@ class PythonRunner:
         if asks:
             info.profiles = [{"": ((1,), (config.max_batch or UNBOUNDED,))}]
 
-    def round_rows(self, shapes: Mapping[str, Shape], rows: int) -> int:
+    def round_rows(self, columns: Columns, rows: int) -> int:
         return rows
 
     def launch(self, columns: Columns, wanted: Sequence[str] | None, pad: int) -> Flight:
@@ -57,9 +60,10 @@ class PythonRunner:
         """A class warms itself in `__init__`. We never call user code with inputs of our own."""
 
     def _run(self, inputs: dict[str, Array]) -> Outputs:
-        values = {name: tensors.to_value(array) for name, array in inputs.items()}
+        values = dict(zip(inputs, map(tensors.to_value, inputs.values())))
+        positional = [values.pop(name) for name in self._positional if name in values] if self._positional else ()
         try:
-            result = self._call(*[values.pop(name) for name in self._positional if name in values], **values)
+            result = self._call(*positional, **values)
             if isinstance(result, types.CoroutineType):
                 result = self._await(result)
         except MemoryError:
@@ -68,20 +72,21 @@ class PythonRunner:
             if isinstance(error, _PASSED_ON) and not isinstance(error, UnknownModel):
                 raise
             raise ModelError(f"model {self.info.name!r} raised {summary(error)}", _traceback(error)) from None
-        if not isinstance(result, Mapping):
-            results = result if isinstance(result, tuple) else (result,)
-            names = [spec.name for spec in self.info.outputs]
+        if type(result) is not np.ndarray and isinstance(result, Mapping):
+            names, results = list(map(str, result)), tuple(result.values())
+        else:
+            names, results = list(self._declared), result if isinstance(result, tuple) else (result,)
             if len(names) != len(results):
                 names = [f"output_{index}" for index in range(len(results))] if len(results) != 1 else ["output"]
-            result = dict(zip(names, results))
         try:
-            return {str(name): self._output(str(name), value) for name, value in result.items()}
+            return dict(zip(names, map(self._output, names, results)))
         except BadInput as error:
             raise ModelError(f"model {self.info.name!r} returned something that cannot be sent: {error}") from None
 
     def _output(self, name: str, value: Any) -> Array:
         array, dtype = tensors.to_array(value, name)
-        declared = next((spec.dtype for spec in self.info.outputs if spec.name == name), None) or dtype
+        if (declared := self._declared.get(name, dtype)) == dtype:
+            return array
         if (declared in tensors.TEXT) != (dtype in tensors.TEXT):
             raise BadInput(f"{name}: it is {dtype}, and is declared as {declared}")
         return tensors.cast(array, dtype, declared, name)

@@ -34,7 +34,7 @@ class Runner(Protocol):
     info: ModelInfo
     unbatchable: str  # why its rows can never be merged, if that is known without running it
 
-    def round_rows(self, shapes: Mapping[str, Shape], rows: int) -> int:
+    def round_rows(self, columns: Columns, rows: int) -> int:
         """The batch size that `rows` rows run at."""
 
     def launch(self, columns: Columns, wanted: Sequence[str] | None, pad: int) -> Flight:
@@ -71,6 +71,11 @@ def _join(chunks: Sequence[Array], pad: int, own: bool) -> Array:
     if len(chunks) > 1:
         return np.concatenate(chunks)
     return first.copy() if own or not first.flags.aligned else first
+
+
+def first_shapes(columns: Columns) -> dict[str, Shape]:
+    """Beyond the first axis, these are the shapes of every chunk."""
+    return {name: chunks[0].shape for name, chunks in columns.items()}
 
 
 def least_rows(info: ModelInfo, shapes: Mapping[str, Shape], rows: int) -> int:

@@ -1,9 +1,8 @@
 """All that the worker asks of CUDA. pycuda supplies most; cuda-bindings adds graphs and pinning shared memory."""
 
-import contextlib
 import mmap
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -122,17 +121,12 @@ class Graph:
         bindings.cuGraphExecDestroy(self._executable)
 
 
-@contextlib.contextmanager
-def settled_on_error(stream: Any) -> Iterator[None]:
+def settle(stream: Any) -> None:
     """After a failure, leave the stream idle. An error's class does not tell if the context is dead; this does."""
     try:
-        yield
-    except Exception as error:
-        try:
-            stream.synchronize()
-        except Error as sticky:
-            raise Fatal(str(sticky)) from error
-        raise
+        stream.synchronize()
+    except Error as sticky:
+        raise Fatal(str(sticky)) from sticky
 
 
 def _call(function: Any, *arguments: Any) -> Any:

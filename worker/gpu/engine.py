@@ -1,8 +1,10 @@
 """Runs one TensorRT engine on the worker's lanes."""
 
 import contextlib
+import functools
+import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,11 +19,12 @@ from farm.worker.gpu.binding import Binding, Tensors, aligned
 from farm.worker.gpu.graphs import MAX_GRAPHS, Graphs, bucket
 from farm.worker.gpu.lanes import GpuFlight, Lane, Pool
 from farm.worker.gpu.load import load
-from farm.worker.runner import Columns, Outputs, least_rows
+from farm.worker.runner import Columns, Outputs, first_shapes, least_rows
 
 _CAPTURE_SHARE = 0.1  # making a graph stalls the worker for milliseconds; under load that takes at most this share
 _WARM_SECONDS = 2.0  # graphs not made by then are made on demand
 _SPARE_BYTES = 512 << 20
+_bytes_of = operator.attrgetter("nbytes")
 
 
 @dataclass
@@ -49,6 +52,7 @@ class EngineRunner:
         self._capture_at = 0.0  # the earliest that another graph may be made
         self._widen = {s.name: str(s.dtype) for s in self.info.outputs if s.dtype != bound.dtypes[s.name].name}
         self._output_names = [spec.name for spec in self.info.outputs]
+        self._rounded = functools.lru_cache(4096)(self._round)
         self._value_ranges = source.config.shapes
         deciding = [name for name in bound.inputs if name in bound.on_host]
         self.unbatchable = f"the values of input {deciding[0]!r} decide shapes" if deciding else ""
@@ -57,25 +61,21 @@ class EngineRunner:
         largest = (sum(bound.size(name, high) for name, (_, high) in p.items()) for p in self.info.profiles)
         self.buffer_bytes = 2 * max(largest) + len(self._plan or b"")  # outputs are taken to be as large as inputs
 
-    def round_rows(self, shapes: Mapping[str, Shape], rows: int) -> int:
-        rounded = bucket(rows) if self._graphs_on else rows
-        if any(low <= rounded <= high for low, high in self.info.row_ranges(shapes)):
-            return rounded
-        return least_rows(self.info, shapes, rows)
+    def round_rows(self, columns: Columns, rows: int) -> int:
+        return self._rounded(tuple(first_shapes(columns).items()), bucket(rows) if self._graphs_on else rows, rows)
 
     def launch(self, columns: Columns, wanted: Sequence[str] | None, pad: int) -> GpuFlight:
         start = time.perf_counter()
         lane = self._pool.free[-1]
-        columns = {name: self._narrow(name, columns[name]) for name in self._tensors.inputs}
-        shapes = {
-            name: (sum(map(len, chunks)) + pad, *chunks[0].shape[1:]) if chunks[0].ndim else ()
-            for name, chunks in columns.items()
-        }
-        with cuda.settled_on_error(lane.stream):
-            binding, capture = self._bind(lane, shapes, columns)
+        narrowed, shapes = {}, {}
+        for name in self._tensors.inputs:
+            chunks = narrowed[name] = self._narrow(name, columns[name])
+            shapes[name] = (sum(map(len, chunks)) + pad, *chunks[0].shape[1:]) if chunks[0].ndim else ()
+        try:
+            binding, capture = self._bind(lane, shapes, narrowed)
             host_seconds = time.perf_counter() - start
             lane.started.record(lane.stream)
-            self._copy_in(binding, columns, pad)
+            self._copy_in(binding, narrowed, pad)
             lane.copied_in.record(lane.stream)
             binding.run()
             if capture:
@@ -83,6 +83,9 @@ class EngineRunner:
             lane.computed.record(lane.stream)
             outputs = self._copy_out(binding, wanted or self._output_names)
             lane.copied_out.record(lane.stream)
+        except Exception:
+            cuda.settle(lane.stream)
+            raise
         return GpuFlight(self._pool, self._pool.free.pop(), binding.run, outputs, self._widen, host_seconds)
 
     def warm(self) -> None:
@@ -114,6 +117,12 @@ class EngineRunner:
             if time.monotonic() > until:
                 break
         self.eager = False
+
+    def _round(self, described: tuple[tuple[str, Shape], ...], preferred: int, rows: int) -> int:
+        shapes = dict(described)
+        if any(low <= preferred <= high for low, high in self.info.row_ranges(shapes)):
+            return preferred
+        return least_rows(self.info, shapes, rows)
 
     def _narrow(self, name: str, chunks: Sequence[Array]) -> Sequence[Array]:
         """Into the engine's type, such as the int32 that TensorRT 8 makes of int64."""
@@ -176,21 +185,20 @@ class EngineRunner:
         """Large chunks go from where they lie. Small ones are gathered in pinned memory and go as one."""
         stream = binding.lane.stream
         staged: dict[str, int] = {}
-        direct: dict[str, int] = {}
         for name, chunks in columns.items():
             if name not in binding.host:
-                size = sum([chunk.nbytes for chunk in chunks])
-                (staged if size < wire.LARGE_BYTES * len(chunks) else direct)[name] = size
+                address, size = binding.addresses[name], sum(map(_bytes_of, chunks))
                 if pad and (rest := self._tensors.size(name, binding.shapes[name]) - size):
-                    cuda.fill(binding.addresses[name] + size, 0, rest, stream)
-        for name in direct:
-            address = binding.addresses[name]
-            for chunk in columns[name]:
-                cuda.to_device(address, chunk, stream)
-                address += chunk.nbytes
-        staging, offset = binding.lane.staging.reserve(sum(map(aligned, staged.values()))), 0
-        for name, size in staged.items():
-            if size:
+                    cuda.fill(address + size, 0, rest, stream)
+                if size >= wire.LARGE_BYTES * len(chunks):
+                    for chunk in chunks:
+                        cuda.to_device(address, chunk, stream)
+                        address += chunk.nbytes
+                elif size:
+                    staged[name] = size
+        if staged:
+            staging, offset = binding.lane.staging.reserve(sum(map(aligned, staged.values()))), 0
+            for name, size in staged.items():
                 room = staging[offset : offset + size]
                 np.concatenate(columns[name], axis=None, out=room.view(self._tensors.dtypes[name]))
                 cuda.to_device(binding.addresses[name], room, stream)
