@@ -150,7 +150,7 @@ class Link:
 
     @property
     def local(self) -> bool:
-        return self._path is not None
+        return self._path is not None and shm.AVAILABLE
 
     def share(self, slab: Slab) -> bool:
         """Make sure that the farm holds the slab; false if it cannot."""

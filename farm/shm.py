@@ -4,25 +4,33 @@ A memfd has no name, so nothing outlives its last holder and a container's small
 proves whose a segment is, and its closing tells the broker that the owner is gone.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
 import socket
+import sys
 from typing import Any
 
 import msgpack
 
-AVAILABLE = hasattr(os, "memfd_create")
+AVAILABLE = sys.platform == "linux"
+# Linux's own numbers and libc's own function, since conda's Pythons are built without them.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 # A peer sends its ZeroMQ identity first. Then clients send ADD and DROP, and workers FETCH.
 ADD, DROP, FETCH = "add", "drop", "fetch"
 
 
 def create(size: int) -> int:
     """A descriptor of `size` bytes that nobody can shrink, so mapping it can never end in SIGBUS."""
-    fd = os.memfd_create("farm", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"farm", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.ftruncate(fd, size)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_SEAL)
     except OSError:
         os.close(fd)
         raise
@@ -37,7 +45,7 @@ def map_whole(fd: int) -> mmap.mmap:
 def sealed_size(fd: int) -> int | None:
     """The size of a segment made by `create`; None for any other descriptor."""
     try:
-        return os.fstat(fd).st_size if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK else None
+        return os.fstat(fd).st_size if fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK else None
     except OSError:
         return None
 

@@ -1,6 +1,7 @@
 """What a peer that is not our client can send, and the paths that large tensors take."""
 
 import contextlib
+import ctypes
 import os
 import random
 import socket
@@ -118,7 +119,7 @@ def test_a_refused_request_does_not_shift_its_neighbours_frames(raw):
 
 
 def test_shared_memory_must_be_sealed_in_range_and_the_senders_own(raw, farm):
-    owner, unsealed = raw(), os.memfd_create("unsealed")
+    owner, unsealed = raw(), ctypes.CDLL(None).memfd_create(b"unsealed", 0)
     os.ftruncate(unsealed, 4096)
     line = owner.share(shm.create(4096), unsealed)
     assert owner.ask(infer([(0, 4080)]))[0] == wire.DONE
