@@ -3,11 +3,11 @@
 import itertools
 import mmap
 import os
-import threading
 import weakref
 from collections import deque
 
 from farm import shm
+from farm.client.threads import Lock
 
 _FIRST_SLAB_BYTES = 1 << 20
 _LARGEST_SLAB_BYTES = 8 << 20  # a worker stalls while it pins one
@@ -40,7 +40,7 @@ class Arena:
         self._open: dict[int, list[Slab]] = {}  # those not retired, by slot size
         self._freed: deque[Slot] = deque()
         self._numbers = itertools.count()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.free = self._freed.append
 
     def allocate(self, size: int) -> Slot:

@@ -1,7 +1,6 @@
 """The blocking client."""
 
 import os
-import threading
 import time
 import weakref
 from collections import deque
@@ -15,6 +14,7 @@ from farm.client.call import Pending, Reply
 from farm.client.directory import settings
 from farm.client.pump import Pump
 from farm.client.session import Session
+from farm.client.threads import Lock
 from farm.errors import FarmError
 from farm.tensors import Array
 
@@ -42,7 +42,7 @@ class FarmClient:
         self.address = ",".join(self._addresses)
         self.timeout = timeout
         self._pump: Pump | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._start()
         _clients.add(self)
 
@@ -186,7 +186,7 @@ def _after_fork() -> None:
     for client in _clients:
         if client._pump is not None:
             client._pump.session.leave_to_parent()
-        client._pump, client._lock = None, threading.Lock()
+        client._pump, client._lock = None, Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

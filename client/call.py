@@ -1,15 +1,13 @@
 """One request as the client keeps it, and the future that its caller holds."""
 
-import _thread
 import queue
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from farm.client.arena import Slot
+from farm.client.threads import Condition
 
 if TYPE_CHECKING:
     from farm.client.link import Link
@@ -140,13 +138,6 @@ class _Waiters(list[Any]):
         self.driver.expect_observers()
 
 
-class _Condition(_thread.RLock, threading.Condition):  # type: ignore[misc]
-    """Its own lock, so that `with` runs no Python, where Ctrl-C would leave it held and stall every reply behind it."""
-
-    def __init__(self) -> None:
-        self._waiters: deque[Any] = deque()
-
-
 class Pending(Tagged, Future[Any]):
     """A `concurrent.futures.Future` for one request. Cancelling it keeps the request from running, if it has not."""
 
@@ -155,7 +146,7 @@ class Pending(Tagged, Future[Any]):
     def __init__(self, driver: Driver, client: object) -> None:
         # In place of Future's own, most of whose time goes into a condition that we would throw away.
         self._done_callbacks: list[Any] = []
-        self._condition = _Condition()
+        self._condition = Condition()
         self._waiters = waiters = _Waiters()
         self._driver = waiters.driver = driver
         self._client = client  # an unreferenced client closes, which must wait for its requests

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import os
-import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from farm import caller, tensors, wire
 from farm.client.arena import Arena, Slot
 from farm.client.call import Answerable, Call, Staged
 from farm.client.results import BRIEF_COPY_BYTES
+from farm.client.threads import Lock
 from farm.errors import BadInput
 from farm.tensors import Array
 
@@ -36,7 +36,7 @@ class Codec:
         self._own: dict[int, Slot] = {}  # arrays from `empty`, by id()
         self._arrays: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self._loans: dict[int, int] = {}  # how many requests hold each
-        self._loan_lock = threading.Lock()
+        self._loan_lock = Lock()
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike) -> Array:
         kind = np.dtype(dtype)

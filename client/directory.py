@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from farm import address
+from farm.client.threads import start_daemon
 from farm.errors import FarmError, Unavailable
 
 REFRESH_SECONDS = 2.0
@@ -27,8 +28,7 @@ class Directory:
         """Look the names up again, on a thread: a slow name server must not hold up requests."""
         self.refresh_at = now + (REFRESH_SECONDS if self.endpoints else REFRESH_SECONDS / 8)
         if self._lookup is None or not self._lookup.is_alive():
-            self._lookup = threading.Thread(target=self._look_up, name="farm-dns", daemon=True)
-            self._lookup.start()
+            self._lookup = start_daemon(self._look_up, "farm-dns")
 
     def _look_up(self) -> None:
         for name in self._names:

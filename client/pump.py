@@ -16,6 +16,7 @@ from time import monotonic
 from farm.client.arena import IDLE_SECONDS
 from farm.client.call import Awaited, Call
 from farm.client.session import Session
+from farm.client.threads import Condition, Lock, start_daemon
 from farm.errors import Unavailable
 from farm.escort import escort_of
 from farm.spin import Spinner
@@ -38,8 +39,8 @@ class Pump:
         self._thread: threading.Thread | None = None
         self._watching = False  # the thread will look again soon without being woken
         self._work: queue.SimpleQueue[None] = queue.SimpleQueue()  # wake-ups; unlike an Event, safe in a finalizer
-        self._room = threading.Condition(threading.Lock())
-        self._starting = threading.Lock()
+        self._room = Condition()
+        self._starting = Lock()
         self._blocked = 0  # submitters waiting for room
         self._spinner, self._escort = Spinner(), escort_of(self.pid)
         self._closed = self._released = False
@@ -186,9 +187,7 @@ class Pump:
         if self._thread is None:
             with self._starting:
                 if self._thread is None and not self._closed:
-                    thread = threading.Thread(target=self._run, name="farm-client", daemon=True)
-                    thread.start()
-                    self._thread = thread  # only now may `join` see it
+                    self._thread = start_daemon(self._run, "farm-client")
 
     def _run(self) -> None:
         session = self.session

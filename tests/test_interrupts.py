@@ -28,9 +28,6 @@ def interrupt(action, step):
         sys.setprofile(None)
     except KeyboardInterrupt:
         return True
-    except RuntimeError as error:  # what an interrupted `Thread.start` may raise instead
-        assert isinstance(error.__context__, KeyboardInterrupt)
-        return True
     return False
 
 
