@@ -1,8 +1,9 @@
 # With TensorRT:  docker build -t inference-farm .
 # For the CPU:    docker build -t inference-farm --build-arg EXTRAS=gateway \
-#                   --build-arg BUILD_IMAGE=ubuntu:24.04 --build-arg RUN_IMAGE=ubuntu:24.04 .
-ARG BUILD_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu24.04
-ARG RUN_IMAGE=nvidia/cuda:13.0.1-runtime-ubuntu24.04
+#                   --build-arg BUILD_IMAGE=ubuntu:26.04 --build-arg RUN_IMAGE=ubuntu:26.04 .
+# Ubuntu 26.04 has the Python of .python-version.
+ARG BUILD_IMAGE=nvidia/cuda:13.3.1-devel-ubuntu26.04
+ARG RUN_IMAGE=nvidia/cuda:13.3.1-runtime-ubuntu26.04
 
 # pycuda has no wheel: it is compiled here, against the CUDA toolkit.
 FROM ${BUILD_IMAGE} AS build

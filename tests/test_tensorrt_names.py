@@ -1,167 +1,40 @@
 """Holds each TensorRT name and call in worker/gpu/ against the real classes of TensorRT 10 and 11.
 
-The uses are read from the source. Branches on `hasattr` or `VERSION` are followed as that library would take them.
 The lean libraries have no builder, so there the names that come with one are left to TensorRT for RTX.
 """
 
-import ast
-import re
+import json
+import subprocess
 
 import pytest
 from support import ROOT
-from tensorrt_parts import NAMES, process_with
+from tensorrt_parts import NAMES, folder_of
 
-# TensorRT's objects are untyped in the source, so a variable's name tells its class.
-CLASSES = {
-    "engine": "ICudaEngine",
-    "context": "IExecutionContext",
-    "builder": "Builder",
-    "config": "IBuilderConfig",
-    "network": "INetworkDefinition",
-    "parser": "OnnxParser",
-    "profile": "IOptimizationProfile",
-}
 SOURCES = {file.name: file.read_text() for file in sorted((ROOT / "worker" / "gpu").glob("*.py"))}
 
 
-class Checker(ast.NodeVisitor):
-    def __init__(self, trt, absent):
-        self.trt, self.absent = trt, absent
-        self.aliases, self.checked, self.problems = {"trt": trt}, set(), []
-
-    def find(self, node):
-        """The TensorRT module, class or member that an expression stands for, else None."""
-        if isinstance(node, ast.Call):
-            return made if isinstance(made := self.find(node.func), type) else None
-        if isinstance(node, ast.Attribute) and (owner := self.find(node.value)) is not None:
-            return getattr(owner, node.attr, None)
-        if isinstance(node, ast.Name) and node.id in self.aliases:
-            return self.aliases[node.id]
-        name = getattr(node, "id", None) or getattr(node, "attr", "").lstrip("_")
-        ours = ast.unparse(node).endswith(("source.config", "._context"))  # the model's settings; CUDA's context
-        return None if ours else getattr(self.trt, CLASSES.get(name, ""), None)
-
-    def decide(self, test):
-        """True or False if the library settles the condition, else None."""
-        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            return None if (inner := self.decide(test.operand)) is None else not inner
-        if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
-            return False if False in map(self.decide, test.values) else None
-        if isinstance(test, ast.Call) and ast.unparse(test.func) == "VERSION.startswith":
-            return self.trt.__version__.startswith(ast.literal_eval(test.args[0]))
-        if isinstance(test, ast.Call) and ast.unparse(test.func) == "hasattr":
-            owner = self.find(test.args[0])
-            return True if owner is None else hasattr(owner, test.args[1].value)  # only asked of what is newer than 8
-        return None
-
-    def block(self, statements):
-        for statement in statements:
-            self.visit(statement)
-            if type(statement) is ast.If and type(statement.body[-1]) is ast.Return and self.decide(statement.test):
-                return
-
-    def visit_FunctionDef(self, node):
-        outer, self.aliases = self.aliases, dict(self.aliases)
-        self.block(node.body)
-        self.aliases = outer
-
-    def visit_If(self, node):
-        self.visit(node.test)
-        taken = self.decide(node.test)
-        for branch, wanted in ((node.body, True), (node.orelse, False)):
-            if taken in (wanted, None):
-                self.block(branch if isinstance(branch, list) else [branch])
-
-    visit_IfExp = visit_If
-
-    def visit_Assign(self, node):
-        target, value = node.targets[0], node.value
-        for name, part in zip(getattr(target, "elts", [target]), getattr(value, "elts", [value])):
-            if isinstance(name, ast.Name) and isinstance(found := self.find(part), type):
-                self.aliases[name.id] = found
-            elif isinstance(name, ast.Name) and ast.unparse(part) == "source.config":
-                self.aliases[name.id] = None
-        self.generic_visit(node)
-
-    def visit_ClassDef(self, node):
-        """TensorRT calls a subclass back by position, and swallows the error if the arguments do not fit."""
-        for base in filter(None, map(self.find, node.bases)):
-            documented = dict(re.findall(r"def (\w+)\((self[^)]*)\)", base.__doc__))
-            for method in node.body:
-                if isinstance(method, ast.FunctionDef) and method.name in documented:
-                    self.checked.add(method.name)
-                    if len(method.args.args) != len(documented.pop(method.name).split(",")):
-                        self.problems.append(f"{node.name}.{method.name} has the wrong arguments")
-            self.problems += [f"{node.name} lacks {name}" for name in documented]
-        self.generic_visit(node)
-
-    def visit_Attribute(self, node):
-        if (owner := self.find(node.value)) is not None and not (owner is self.trt and node.attr in self.absent):
-            self.checked.add(node.attr)
-            if not hasattr(owner, node.attr):
-                self.problems.append(f"there is no {ast.unparse(node)}")
-        self.generic_visit(node)
-
-    def visit_Call(self, node):
-        target = self.find(node.func)
-        forms = signatures(target.__init__ if isinstance(target, type) else target)
-        given = len(node.args) - ast.unparse(node.func).endswith(".__init__")
-        keywords = {keyword.arg for keyword in node.keywords}
-        if forms and not any(fits(form, given, keywords) for form in forms):
-            self.problems.append(f"{ast.unparse(node)} fits none of {forms}")
-        self.generic_visit(node)
-
-
-def signatures(function):
-    """Each overload, from pybind11's docstring, as its parameters' names and whether each has a default."""
-    lines = re.findall(r"^(?:\d+\. )?\w+\((.*)\) -> ", (callable(function) and function.__doc__) or "", re.MULTILINE)
-    forms = [[(part.split(":")[0], " = " in part) for part in re.split(r", (?=\w+: )", line) if part] for line in lines]
-    return [[parameter for parameter in form if parameter[0] != "self"] for form in forms]
-
-
-def fits(form, given, keywords):
-    rest = dict(form[given:])
-    return given <= len(form) and keywords <= set(rest) and all(rest[name] for name in set(rest) - keywords)
-
-
-def check(sources, absent):
-    """In the TensorRT process: the problems, the names that were checked, and those that escaped the check."""
-    import tensorrt as trt
-
-    problems, checked = [], set()
-    for name, text in sources.items():
-        checker = Checker(trt, absent)
-        checker.visit(ast.parse(text))
-        problems += [f"{name}: {problem}" for problem in checker.problems]
-        checked |= checker.checked
-    runtime = {name for kind in (trt.ICudaEngine, trt.IExecutionContext) for name in dir(kind)}
-    used = {node.attr for text in sources.values() for node in ast.walk(ast.parse(text)) if type(node) is ast.Attribute}
-    return problems, checked, {name for name in used & runtime if name.count("_") > 1} - checked
-
-
-def module_names():
-    import tensorrt as trt
-
-    return set(dir(trt))
+def check(name, sources, full_names):
+    folder = folder_of(name)
+    command = [folder / "python", ROOT / "tests" / "tensorrt_names.py", folder]
+    return json.loads(subprocess.check_output(command, input=json.dumps([sources, full_names]), text=True))
 
 
 @pytest.fixture(scope="module")
 def full_names():
-    with process_with(next(name for name in NAMES if name.startswith("rtx"))) as call:
-        return call(module_names)
+    return check(next(name for name in NAMES if name.startswith("rtx")), {}, [])["names"]
 
 
-@pytest.fixture(scope="module", params=NAMES)
+@pytest.fixture(params=NAMES)
 def check_with(request, full_names):
-    with process_with(request.param) as call:
-        yield lambda sources: call(check, sources, full_names - call(module_names))
+    return lambda sources: check(request.param, sources, full_names)
 
 
 def test_every_name_and_call_exists(check_with):
-    problems, checked, escaped = check_with(SOURCES)
-    assert problems == []
-    assert {"execute_async_v3", "deserialize_cuda_engine", "USER_MANAGED", "notify_shape"} <= checked
-    assert escaped <= {"device_memory_size", "create_execution_context_without_device_memory"}, "extend CLASSES"
+    found = check_with(SOURCES)
+    assert found["problems"] == []
+    assert {"execute_async_v3", "deserialize_cuda_engine", "USER_MANAGED", "notify_shape"} <= set(found["checked"])
+    older = {"device_memory_size", "create_execution_context_without_device_memory"}
+    assert set(found["escaped"]) <= older, "extend CLASSES"
 
 
 @pytest.mark.parametrize(
@@ -179,4 +52,4 @@ def test_every_name_and_call_exists(check_with):
     ],
 )
 def test_the_check_catches(check_with, mistake):
-    assert check_with({"mistake.py": mistake})[0]
+    assert check_with({"mistake.py": mistake})["problems"]
