@@ -14,6 +14,7 @@ import json
 import os
 import statistics
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ import workloads
 from clients import CLIENTS
 
 LONE, MANY = 1, 32
+ROW = "{:<8}{:<7}{:<12}{:<28}{:<30}{}"
 TRITONCLIENT = ("http", "grpc", "stream")
 # For every process, the peers' included. Without the last two, glibc faults each image-sized buffer in afresh.
 ENVIRONMENT = {
@@ -54,11 +56,13 @@ CASES = {
         Case("triton", 16, "stream-shm", MANY),
         *both("mosec", 1, "msgpack"),
         Case("mosec", 16, "msgpack", MANY),
+        *both("grpcio", None, "grpc", "stream"),
     ],
     "B": [
         *both("farm", None, "native", *TRITONCLIENT),
         *both("triton", 1, *TRITONCLIENT, "http-shm"),
         *both("mosec", 1, "msgpack"),
+        *both("grpcio", None, "grpc", "stream"),
     ],
     "C": [
         *both("farm", None, "native", "http"),
@@ -87,14 +91,20 @@ async def measure(name, cases, rounds, seconds):
                 drivers[case] = functools.partial(load.drive, callers, requests, expected)
         for drive in drivers.values():
             await drive(seconds / 5)
-        figures = {case: [] for case in cases}
+        figures, costs = {case: [] for case in cases}, {case: Counter() for case in cases}
         for _ in range(rounds):
             for case, drive in drivers.items():
+                before = load.cpu_seconds()
                 figures[case].append(await drive(seconds / 2 if case.in_flight == LONE else seconds))
-    return figures
+                costs[case] += load.cpu_seconds() - before
+    return figures, {
+        case: {kind: used / (sum(figures[case]) * seconds) for kind, used in costs[case].items()}
+        for case in cases
+        if case.in_flight == MANY
+    }
 
 
-def report(name, rounds):
+def report(name, rounds, costs):
     figures = {case: statistics.median(values) for case, values in rounds.items()}
 
     def best(in_flight, peers, clients=None):
@@ -110,29 +120,34 @@ def report(name, rounds):
             return ""
         return f"{figures[case]:,.{digits}f} ({min(rounds[case]):,.{digits}f} to {max(rounds[case]):,.{digits}f})"
 
-    def compare(label, our_clients, peers, their_clients):
-        pairs = [(best(n, ["farm"], our_clients), best(n, peers, their_clients)) for n in (MANY, LONE)]
+    def compare(label, our_clients, peers, their_clients, ours="farm"):
+        pairs = [(best(n, [ours], our_clients), best(n, peers, their_clients)) for n in (MANY, LONE)]
         if all(map(all, pairs)):
             (rate, their_rate), (p50, their_p50) = pairs
             lone = f"{p50 / their_p50:.2f}× ({p50 - their_p50:+.2f} ms)"
             print(f"{label:<44} throughput {rate / their_rate:.2f}×, lone p50 {lone}")
 
     print(f"\n{name}, {workloads.WORKLOADS[name].title}")
-    print(f"{'server':<8}{'batch':<7}{'client':<12}{'lone p50, ms':<28}requests/s, {MANY} in flight")
+    print(
+        ROW.format("server", "batch", "client", "lone p50, ms", f"requests/s, {MANY} in flight", "CPU µs per request")
+    )
     for peer, batch, client in dict.fromkeys(case[:3] for case in rounds):
         lone, many = cell(Case(peer, batch, client, LONE), 3), cell(Case(peer, batch, client, MANY), 0)
-        print(f"{peer:<8}{batch or '':<7}{client:<12}{lone:<28}{many}")
+        cost = costs.get(Case(peer, batch, client, MANY), {})
+        spent = ", ".join(f"{kind} {used * 1e6:.0f}" for kind, used in cost.items() if used > max(cost.values()) / 50)
+        print(ROW.format(peer, batch or "", client, lone, many, spent))
     compare("FarmClient / the better peer at its best", ["native"], ["triton", "mosec"], None)
     compare("FarmClient / bare ONNX Runtime", ["native"], ["bare"], None)
     for client in TRITONCLIENT:
         compare(f"gateway / Triton, tritonclient {client}", [client], ["triton"], [client])
+        compare(f"grpcio alone / Triton, tritonclient {client}", [client], ["triton"], [client], "grpcio")
     sys.stdout.flush()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where `setup` put the peers")
-    parser.add_argument("--peers", default="farm,triton,mosec,bare")
+    parser.add_argument("--peers", default="farm,triton,mosec,bare,grpcio")
     parser.add_argument("--workloads", default="ABC")
     parser.add_argument("--clients", default=",".join([*CLIENTS, "direct"]))
     parser.add_argument("--rounds", type=int, default=3)
@@ -149,8 +164,8 @@ def main():
     async def run():
         for name in options.workloads:
             cases = [case for case in CASES[name] if case.peer in peers and case.client in clients]
-            rounds = await measure(name, cases, options.rounds, options.seconds * (2 if name == "C" else 1))
-            report(name, rounds)
+            rounds, costs = await measure(name, cases, options.rounds, options.seconds * (2 if name == "C" else 1))
+            report(name, rounds, costs)
             results.extend({"workload": name, **case._asdict(), "rounds": values} for case, values in rounds.items())
 
     uvloop.run(run())

@@ -1,14 +1,17 @@
 """Closed-loop load, on a server or on the bare model. A lone request gives p50 in ms; many give requests/s."""
 
 import asyncio
+import contextlib
 import inspect
 import multiprocessing
 import statistics
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from time import perf_counter
+from time import clock_gettime, perf_counter, process_time
 
 import gevent
 import numpy as np
+import psutil
 import workloads
 
 _bare = {}  # in a process of the floor: its model and requests
@@ -44,6 +47,16 @@ async def drive(callers, requests, expected, seconds):
         if reply.shape != expected[index].shape or not np.abs(reply - expected[index]).max() < 1e-3:
             raise SystemExit(f"the reply to request {index} is wrong")
     return 1000 * statistics.median(record[2] for record in records) if len(callers) == 1 else len(records) / elapsed
+
+
+def cpu_seconds():
+    """So far, of this process and of each kind among the servers' processes."""
+    used = Counter(client=process_time())
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            kind = next((word.split(".")[1] for word in process.cmdline() if word.startswith("farm.")), "server")
+            used[kind] += clock_gettime(~process.pid << 3 | 2)  # Linux's ID for a process's CPU clock
+    return used
 
 
 def bare_processes(name, stack):

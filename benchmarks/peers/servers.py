@@ -69,11 +69,18 @@ def mosec(place, name, batch):
     return [*command, "--address", "127.0.0.1", "--port", place.http], {"BATCH": batch, "TMPDIR": place.folder}, "/"
 
 
+def grpcio(place, name, batch):
+    return [sys.executable, HERE / "grpcio_alone.py", f"127.0.0.1:{place.grpc}"], {}, None
+
+
+SERVERS = {server.__name__: server for server in (farm, triton, mosec, grpcio)}
+
+
 @contextlib.contextmanager
 def running(peer, name, batch):
     with tempfile.TemporaryDirectory(prefix="peer-") as folder, open(Path(folder, "log"), "w+") as log:
         place = Place(Path(folder), _free_port(), _free_port(), _free_port())
-        command, environment, probe = {"farm": farm, "triton": triton, "mosec": mosec}[peer](place, name, batch)
+        command, environment, probe = SERVERS[peer](place, name, batch)
         process = subprocess.Popen(
             list(map(str, command)),
             env={**os.environ, "WORKLOAD": name, **{key: str(value) for key, value in environment.items()}},
@@ -85,7 +92,7 @@ def running(peer, name, batch):
         )
         try:
             deadline = time.monotonic() + 120
-            while not _answers(f"http://127.0.0.1:{place.http}{probe}"):
+            while not _answers(place, probe):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise SystemExit(f"{peer} did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.1)
@@ -102,9 +109,11 @@ def running(peer, name, batch):
             process.wait()
 
 
-def _answers(url):
+def _answers(place, probe):
+    """With no path to probe, an open gRPC port will do."""
+    opener, url = urllib.request.build_opener(urllib.request.ProxyHandler({})), f"http://127.0.0.1:{place.http}{probe}"
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5):
+        with opener.open(url, timeout=5) if probe else socket.create_connection(("127.0.0.1", place.grpc), 5):
             return True
     except OSError:
         return False
