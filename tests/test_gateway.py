@@ -302,7 +302,7 @@ def test_bad_bodies_are_refused_with_the_cause(gateway, body, tail, status, word
         ("/v2/models/echo/infer", b"{}", {"Inference-Header-Content-Length": "3"}, 400),
         ("/v2/models/echo/infer", b"{}", {"Content-Encoding": "br"}, 415),
         ("/v2/models/echo/infer", b"{}", {"Content-Encoding": "gzip"}, 400),
-        ("/v2/models/echo/infer", gzip.compress(b"{}")[:-1], {"Content-Encoding": "gzip"}, 400),
+        ("/v2/models/echo/infer", gzip.compress(b"{}", mtime=0)[:-1], {"Content-Encoding": "gzip"}, 400),
         ("/v2/models/echo/infer", b"", {"Content-Length": str(LIMIT + 1)}, 413),
         ("/v2/models/echo/infer", [bytes(1 << 20)] * 9, {}, 413),
         ("/v2/models/echo/infer", tensor([1]), {"Origin": "https://example.com"}, 403),
