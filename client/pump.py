@@ -223,7 +223,8 @@ class Pump:
         outer, self._driver = self._driver, threading.get_ident()
         try:
             # Sending comes before any polling, and a caller who polls `result(0)` gets a step too.
-            if not self._closed and (done is None or session.unsent or monotonic() >= until):
+            # But a callback that only reads its own future must not run the next callbacks inside itself.
+            if not self._closed and (done is None or (not done() and (session.unsent or monotonic() >= until))):
                 session.step(0)
                 self._deliver()
             while done is not None and not self._closed and not done() and (now := monotonic()) < until:

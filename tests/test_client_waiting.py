@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from puppet import Puppet, is_right, row
 from support import wait_until
 
@@ -61,3 +62,23 @@ def test_a_backlog_takes_fresh_memory_in_steps_up_to_the_full_window(serve, pyth
     assert not any(pending.done() for pending in pendings)
     Path("go").touch()
     assert [pending.result() for pending in pendings] == list(range(256))
+
+
+@pytest.mark.parametrize("timeout", [None, 0])
+def test_a_callback_that_reads_its_failure_runs_no_other_inside_itself(serve, tmp_path, timeout):
+    puppet = Puppet(tmp_path)
+    client, inside, depths, retries = serve(puppet.path).client(), [], [], []
+    puppet.hold(client, 1)
+
+    def retry(pending):
+        inside.append(pending)
+        retries.append(client.submit(row(2)))
+        pending.exception(timeout)
+        depths.append(len(inside))
+        inside.pop()
+
+    for pending in [client.submit(row(2), timeout=1) for _ in range(200)]:
+        pending.add_done_callback(retry)
+    wait_until(lambda: len(depths) == 200)
+    puppet.release(1)
+    assert set(depths) == {1} and all(is_right(pending, row(2)) for pending in retries)
