@@ -88,7 +88,7 @@ def broken():
         ("good.onnx --shape y=1x4:2x4", "`shapes` names 'y'", "inputs are ['x']"),
         ("good.onnx --address tcp://a..b:5555", "not a host name", "Choose another"),
         ("good.onnx --metrics a..b:5555", "not a host name", "Choose another"),
-        pytest.param(f"m=folder/{'a' * 300}.onnx", "model 'm'", "Check the path", id="unreachable"),
+        pytest.param(f"m=./{'a' * 300}.onnx", "name too long", "Check the path", id="unreachable"),
         ("--config vast.toml", "models.a.max_queue_mb", "<= 1000000000000"),
         ("--config nowhere.toml", "cannot read nowhere.toml", "Check the path"),
     ],

@@ -44,6 +44,15 @@ class Plan:
     sources: dict[str, Source]
     roles: dict[Hashable, Role]  # a role whose key is in two plans carries on from one to the next
 
+    def needed_after(self, serving: "Plan | None") -> list[Hashable]:
+        """The roles that must be ready before it takes over: new ones, and those whose peers it retires.
+
+        No other counts, since a model that can no longer start would hold up every change.
+        """
+        before = serving.roles if serving else {}
+        thinned = {role.label for key, role in before.items() if key not in self.roles}
+        return [key for key, role in self.roles.items() if key not in before or role.label in thinned]
+
 
 def worker_roles(config: FarmConfig, sources: Mapping[str, Source]) -> dict[Hashable, Role]:
     """Engines on one device share its workers. Each Python model has its own, so that it can call the others."""

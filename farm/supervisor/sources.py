@@ -10,6 +10,7 @@ import mmap
 import os
 import re
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,7 +31,9 @@ def snapshot(name: str, config: ModelConfig, folder: Path) -> Source:
     file = Path(path)
     kind = _KINDS.get(file.suffix.lower())
     try:
-        found = file.is_file()
+        found = stat.S_ISREG(file.stat().st_mode)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        found = False
     except OSError as error:  # such as a folder that this user may not enter
         raise SetupError(f"model {name!r}: cannot reach {file}: {error.strerror}. Check the path") from None
     if not found:

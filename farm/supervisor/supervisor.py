@@ -146,9 +146,8 @@ class Supervisor:
         return not silent
 
     def _is_ready(self, plan: Plan) -> bool:
-        """The serving plan's workers do not count: they may be past starting, and would hold up every change."""
-        posts, new = self._crew.posts, plan.roles.keys() - (self._serving.roles if self._serving else ())
-        return all(key in posts and posts[key].ready for key in (*new, *self._broker, *self._services))
+        posts, needed = self._crew.posts, plan.needed_after(self._serving)
+        return all(key in posts and posts[key].ready for key in (*needed, *self._broker, *self._services))
 
     def _wanted(self) -> dict[Hashable, Role]:
         plans = [plan.roles for plan in (self._candidate, self._serving) if plan]
