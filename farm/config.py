@@ -16,12 +16,11 @@ from farm.errors import SetupError, did_you_mean
 
 DEFAULT_FILE = "farm.toml"
 DEFAULT_MAX_BATCH = 128
+MAX_SCALE = 1024  # for `farm scale`, where a slip of the finger would take down a serving farm
 DEMO_MODEL = Path(__file__).parent / "demo" / "digits.onnx"
 
 _MOST = 10**12  # even as megabytes, it fits the 64 bits that messages have for a number
 Count = Annotated[int, Meta(ge=1, le=_MOST)]
-MAX_PROCS = 1024
-Procs = Annotated[int, Meta(ge=1, le=MAX_PROCS)]
 Size = Annotated[int, Meta(ge=0, le=_MOST)]
 Seconds = Annotated[float, Meta(gt=0)]
 Precision = Literal["model", "fp32", "fp16"]
@@ -65,7 +64,7 @@ class Declared(Table):
 class ModelConfig(Table):
     path: Annotated[str, Meta(min_length=1)]
     gpus: Gpus | None = None
-    procs: Procs | None = None
+    procs: Count | None = None
     precision: Precision | None = None
     shapes: dict[str, ShapeRange] = {}
     max_batch: Count | None = None
@@ -92,7 +91,7 @@ class ModelConfig(Table):
 class FarmConfig(Table):
     address: str | None = None
     gpus: Gpus | None = None
-    procs: Procs = 1
+    procs: Count = 1
     precision: Precision = "model"
     lanes: Count = 3
     graphs: bool = True
@@ -104,7 +103,7 @@ class FarmConfig(Table):
     http: int | str | None = None
     grpc: int | str | None = None
     metrics: int | str | None = None
-    gateway_procs: Procs | None = None
+    gateway_procs: Count | None = None
     max_body_mb: Annotated[int, Meta(ge=1, le=2047)] = 256
     token_file: str | None = None
     tls_cert: str | None = None

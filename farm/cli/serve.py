@@ -11,7 +11,7 @@ from farm import logs
 from farm.channel import Message
 from farm.cli import describe, options
 from farm.cli.progress import Progress
-from farm.config import MAX_PROCS, FarmConfig, config_reader
+from farm.config import MAX_SCALE, FarmConfig, config_reader
 from farm.errors import SetupError
 from farm.supervisor import control
 from farm.supervisor.supervisor import Supervisor
@@ -100,7 +100,7 @@ def reload(address: str | None) -> None:
 
 
 @click.command()
-@click.argument("procs", type=click.IntRange(1, MAX_PROCS))
+@click.argument("procs", type=click.IntRange(1, MAX_SCALE))
 @options.address
 def scale(procs: int, address: str | None) -> None:
     """Change the number of workers per GPU (on the CPU: in all)."""

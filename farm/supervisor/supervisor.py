@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 
 from farm.channel import Channel, Message
-from farm.config import MAX_PROCS, FarmConfig
+from farm.config import MAX_SCALE, FarmConfig
 from farm.errors import FarmError, SetupError
 from farm.spec import Source
 from farm.spin import Spinner
@@ -165,8 +165,8 @@ class Supervisor:
         self._listener, self._asker, self._note = channel.send, channel, ""
         try:
             if command.get("command") == "scale":
-                if type(procs := command.get("procs")) is not int or not 1 <= procs <= MAX_PROCS:
-                    raise SetupError(f"procs must be a whole number from 1 to {MAX_PROCS:,}; got {procs!r}")
+                if type(procs := command.get("procs")) is not int or not 1 <= procs <= MAX_SCALE:
+                    raise SetupError(f"procs must be a whole number from 1 to {MAX_SCALE:,}; got {procs!r}")
                 config = msgspec.structs.replace(self._serving.config, procs=procs)
                 self._candidate = self._plan(config, self._serving.sources)
             elif command.get("command") == "reload":
