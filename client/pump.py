@@ -222,13 +222,14 @@ class Pump:
         session = self.session
         outer, self._driver = self._driver, threading.get_ident()
         try:
-            # Sending comes before any polling, and a caller who polls `result(0)` gets a step too.
-            # But a callback that only reads its own future must not run the next callbacks inside itself.
-            if not self._closed and (done is None or (not done() and (session.unsent or monotonic() >= until))):
+            # A caller who polls `result(0)` gets a step too. A callback that reads its own future gets none, or it
+            # would run the next callbacks inside itself.
+            if not self._closed and (done is None or (monotonic() >= until and not done())):
                 session.step(0)
                 self._deliver()
             while done is not None and not self._closed and not done() and (now := monotonic()) < until:
-                session.step(0 if not self.awaited and self._spinner.goes_on() else until - now)
+                at_once = session.unsent or (not self.awaited and self._spinner.goes_on())
+                session.step(0 if at_once else until - now)
                 self._deliver()
         finally:
             self._driver = outer

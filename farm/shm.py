@@ -16,6 +16,7 @@ import msgpack
 
 AVAILABLE = sys.platform == "linux"
 # Linux's own numbers and libc's own function, since conda's Pythons are built without them.
+_libc = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
@@ -25,7 +26,7 @@ ADD, DROP, FETCH = "add", "drop", "fetch"
 
 def create(size: int) -> int:
     """A descriptor of `size` bytes that nobody can shrink, so mapping it can never end in SIGBUS."""
-    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"farm", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    fd: int = _libc.memfd_create(b"farm", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:

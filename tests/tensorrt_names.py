@@ -138,7 +138,11 @@ def check(trt, sources, full_names):
     return {"problems": problems, "checked": list(checked), "escaped": list(escaped), "names": dir(trt)}
 
 
+def import_as_tensorrt(folder):
+    sys.path.insert(0, str(folder))
+    sys.modules["tensorrt"] = importlib.import_module(next(folder.glob("*_bindings")).name)
+    return sys.modules["tensorrt"]
+
+
 if __name__ == "__main__":
-    sys.path.insert(0, sys.argv[1])
-    bindings = importlib.import_module(next(Path(sys.argv[1]).glob("*_bindings")).name)
-    json.dump(check(bindings, *json.load(sys.stdin)), sys.stdout)
+    json.dump(check(import_as_tensorrt(Path(sys.argv[1])), *json.load(sys.stdin)), sys.stdout)

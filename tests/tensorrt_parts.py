@@ -1,13 +1,12 @@
 """Runs functions in a process where `import tensorrt` gives one of the libraries in tensorrt-parts.txt."""
 
 import contextlib
-import importlib
 import multiprocessing
-import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from support import ROOT
+from tensorrt_names import import_as_tensorrt
 
 NAMES = [line.split()[0] for line in (ROOT / "tests" / "tensorrt-parts.txt").read_text().splitlines()]
 
@@ -23,10 +22,5 @@ def folder_of(name):
 @contextlib.contextmanager
 def process_with(name):
     folder = folder_of(name)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import_as_tensorrt, (folder,)) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), import_as_tensorrt, (folder,)) as pool:
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
-
-
-def _import_as_tensorrt(folder):
-    sys.path.insert(0, str(folder))
-    sys.modules["tensorrt"] = importlib.import_module(next(folder.glob("*_bindings")).name)
