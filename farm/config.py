@@ -159,10 +159,15 @@ def load_config(models: Sequence[str] = (), file: str | None = None, flags: Mapp
                 entry[key] = value
     config: FarmConfig = _convert(table, FarmConfig, "")
     for name, model in config.models.items():
-        if not re.fullmatch(r"\w[\w.+ -]{0,127}", name):
-            raise SetupError(f"{name!r} cannot name a model: use letters, digits and _ . + - (as in NAME=MODEL)")
+        check_name(name)
         model.precision = model.precision or config.precision
     return config
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+ -]{0,127}", name):
+        raise SetupError(f"{name!r} cannot name a model: use letters, digits and _ . + - (as in NAME=MODEL)")
+    return name
 
 
 def config_reader(models: Sequence[str], file: str | None, flags: Mapping[str, Any]) -> Callable[[], FarmConfig]:

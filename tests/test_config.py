@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
+from farm import Farm
 from farm.config import DEMO_MODEL, FarmConfig, ModelConfig, load_config
 from farm.errors import SetupError
 
@@ -97,6 +98,12 @@ def test_a_tilde_is_a_home_folder_only_if_there_is_such_a_user(tmp_path):
 def test_two_models_cannot_share_a_name():
     with pytest.raises(SetupError, match="two models are named 'model'"):
         load_config(["a/model.onnx", "b/model.onnx"])
+
+
+@pytest.mark.parametrize("name", ["a/b", "a=b", ""])
+def test_a_bad_name_in_a_dict_of_models_is_refused_as_a_name(name):
+    with pytest.raises(SetupError, match=f"{name!r} cannot name a model"):
+        Farm({name: DEMO_MODEL})
 
 
 def test_every_setting_is_documented():

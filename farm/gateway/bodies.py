@@ -82,8 +82,8 @@ def read_bare(model: catalog.Document, body: bytes) -> Inference:
     return Inference(model["name"], "", "", [(name, array)], {}, {"binary_data_output": True})
 
 
-def write(inference: Inference, arrays: list[tuple[str, Array]]) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if tensors follow that."""
+def write(inference: Inference, arrays: list[tuple[str, Array]]) -> list[bytes | memoryview]:
+    """The body's JSON, then each binary tensor."""
     all_binary = inference.parameters.get("binary_data_output", False)
     outputs, raws = [], []
     for name, array in arrays:
@@ -97,8 +97,7 @@ def write(inference: Inference, arrays: list[tuple[str, Array]]) -> tuple[bytes,
     reply = {"model_name": inference.model, "model_version": catalog.VERSION, "outputs": outputs}
     if inference.id:
         reply["id"] = inference.id
-    head = _encode(reply)
-    return (b"".join((head, *raws)), len(head)) if raws else (head, None)
+    return [_encode(reply), *raws]
 
 
 def _parse(text: bytes) -> _Request:

@@ -60,9 +60,10 @@ def from_values(name: str, datatype: str, shape: Sequence[int], values: Sequence
         raise BadInput(f"{name}: its values run from {min(values)} to {max(values)}, beyond {datatype}") from None
 
 
-def to_raw(array: Array) -> bytes:
+def to_raw(array: Array) -> bytes | memoryview:
+    """Numbers are a view of `array`."""
     if array.dtype.kind != "O":
-        return array.tobytes()
+        return array.ravel().view(np.uint8).data
     strings = (item.encode() if isinstance(item, str) else item for item in array.flat)
     return b"".join(part for string in strings for part in (_LENGTH.pack(len(string)), string))
 

@@ -44,7 +44,7 @@ def write(inference: Inference, arrays: list[tuple[str, Array]], reply: service_
     reply.model_name, reply.model_version, reply.id = inference.model, catalog.VERSION, inference.id
     for name, array in arrays:
         reply.outputs.add(name=name, datatype=datatypes.datatype_of(array), shape=array.shape)
-        reply.raw_output_contents.append(datatypes.to_raw(array))
+        reply.raw_output_contents.append(bytes(datatypes.to_raw(array)))
 
 
 def _from_contents(tensor: Any) -> Array:

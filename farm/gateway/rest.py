@@ -7,6 +7,7 @@ import logging
 import re
 import socket
 import ssl
+from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -32,7 +33,7 @@ _PATHS = {
 _PROBES = ("live", "serving")
 _POSTED = ("infer", "index")
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_READ_BYTES = 1 << 20  # buffered per connection before aiohttp pauses it
+_BUFFER_BYTES = 1 << 20  # per connection, each way
 
 
 class _IndexRequest(msgspec.Struct):
@@ -57,7 +58,7 @@ class RestServer:
         # aiohttp logs each malformed request as an error, with a traceback; the caller's 400 is enough.
         logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
         self._server = web.Server(
-            self._handle, handler_cancellation=True, access_log=None, auto_decompress=False, read_bufsize=_READ_BYTES
+            self._handle, handler_cancellation=True, access_log=None, auto_decompress=False, read_bufsize=_BUFFER_BYTES
         )
         self._socket = socket.socket(fileno=self._setup["http"])
         self._listener = await asyncio.get_running_loop().create_server(
@@ -109,15 +110,8 @@ class RestServer:
         # By host: a connection holds one request at a time, so sharing among connections would be no sharing.
         pending = self._farm.submit(inference, f"{request.remote} {headers.get(relay.CALLER_HEADER, '')}")
         del body  # the farm takes its own copy
-        body, json_bytes = bodies.write(inference, relay.outputs(inference, await pending))
-        if json_bytes is None:
-            reply_headers = {"Content-Type": "application/json"}
-        else:
-            reply_headers = {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(json_bytes)}
-        # Only for a caller who names one encoding. HTTP libraries offer a list unasked, and tensors pack slowly.
-        if (encoding := headers.get("Accept-Encoding")) in compression.ENCODINGS:
-            body, reply_headers["Content-Encoding"] = await compression.compress(body, encoding), encoding
-        return web.Response(body=body, headers=reply_headers)
+        parts = bodies.write(inference, relay.outputs(inference, await pending))
+        return await _reply(parts, headers.get("Accept-Encoding"))
 
     async def _read(self, request: web.BaseRequest) -> bytes:
         headers, content = request.headers, request.content
@@ -191,6 +185,26 @@ def _json_bytes(header: str | None, body_bytes: int) -> int | None:
     if not (header.isascii() and header.isdecimal() and len(header) < 20 and int(header) <= body_bytes):
         raise BadInput(f"{_JSON_LENGTH} is {header[:50]!r}, and the body has {body_bytes:,} bytes")
     return int(header) or None
+
+
+async def _reply(parts: list[bytes | memoryview], encoding: str | None) -> web.Response:
+    if len(parts) == 1:
+        headers = {"Content-Type": "application/json"}
+    else:
+        headers = {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(parts[0]))}
+    # Only for a caller who names one encoding. HTTP libraries offer a list unasked, and tensors pack slowly.
+    if encoding in compression.ENCODINGS:
+        parts, headers["Content-Encoding"] = [await compression.compress(b"".join(parts), encoding)], encoding
+    if (size := sum(map(len, parts))) <= _BUFFER_BYTES:
+        return web.Response(body=b"".join(parts), headers=headers)
+    # aiohttp keeps a connection's last response until its next request. A spent generator holds nothing.
+    return web.Response(body=_slices(parts), headers={**headers, "Content-Length": str(size)})
+
+
+async def _slices(parts: list[bytes | memoryview]) -> AsyncIterator[memoryview]:
+    for part in map(memoryview, parts):
+        for start in range(0, len(part), _BUFFER_BYTES):
+            yield part[start : start + _BUFFER_BYTES]
 
 
 def _json(document: Any, status: int = 200) -> web.Response:

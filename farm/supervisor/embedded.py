@@ -10,7 +10,7 @@ import msgspec
 
 from farm import address
 from farm.client.blocking import FarmClient
-from farm.config import load_config
+from farm.config import check_name, load_config
 from farm.errors import SetupError
 from farm.supervisor import control
 from farm.supervisor.process import Child, describe_exit
@@ -91,7 +91,7 @@ class Farm:
 
 def _arguments(entry: Any) -> list[str]:
     if isinstance(entry, Mapping):
-        return [f"{name}={os.fspath(path)}" for name, path in entry.items()]
+        return [f"{check_name(str(name))}={os.fspath(path)}" for name, path in entry.items()]
     return [os.fspath(path) for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]
 
 
