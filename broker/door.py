@@ -10,7 +10,7 @@ from farm import tensors, wire
 from farm.broker.routes import Route
 from farm.broker.segments import Owner
 from farm.broker.work import Job, Request
-from farm.errors import BadInput
+from farm.errors import BadInput, Resend
 
 _Index = Annotated[int, Meta(ge=0)]
 _Reference = tuple[_Index, _Index]  # segment, offset
@@ -107,6 +107,8 @@ def _check_data(data: list[Any], frames: list[Any], route: Route, owner: Owner |
 
 def _check_reference(name: str, owner: Owner | None, segment: int, offset: int, size: int) -> None:
     if owner is None or (length := owner.size_of(segment)) is None:
+        if owner is not None and owner.turned_away:
+            raise Resend(f"{wire.NOT_HELD}{segment}")
         raise BadInput(f"{name}: refers to shared-memory segment {segment}, which this client has not shared")
     if size < 0 or offset + size > length or offset % 16:
         raise BadInput(f"{name}: {size:,} bytes at offset {offset:,} are not an aligned range of segment {segment}")

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import logging
 import os
+import resource
 import selectors
 import socket
 from collections.abc import Callable
@@ -27,6 +28,7 @@ class Owner:
         self.is_worker = is_worker
         self.identity: bytes | None = None
         self.segments: dict[int, tuple[int, int]] = {}  # descriptor and size
+        self.turned_away = False  # some segment of its was not taken, for want of descriptors
         self.readers: dict[int, set[bytes]] = {}  # the workers that have mapped each
 
     def size_of(self, segment: int) -> int | None:
@@ -48,6 +50,7 @@ class Segments:
         self._by_number: dict[int, Owner] = {}
         self._numbers = itertools.count(1)
         self._forget = forget
+        self._most_fds = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2  # the rest is for connections
         self._selector = selectors.EpollSelector()
         for listener in (for_clients, for_workers):
             listener.setblocking(False)
@@ -93,7 +96,9 @@ class Segments:
                 case bytes(identity) if owner.identity is None and identity not in peers:
                     owner.identity, peers[identity] = identity, owner
                 case [shm.ADD, int(segment)] if segment not in owner.segments:
-                    if fd is not None and len(owner.segments) < _MAX_SEGMENTS and (size := shm.sealed_size(fd)):
+                    if fd is None or fd >= self._most_fds or len(owner.segments) >= _MAX_SEGMENTS:
+                        owner.turned_away = True
+                    elif size := shm.sealed_size(fd):
                         owner.segments[segment], fd = (fd, size), None
                 case [shm.DROP, int(segment)]:
                     self._drop(owner, segment)

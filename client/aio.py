@@ -1,6 +1,7 @@
 """The asyncio client. The event loop drives the session, so there is no thread."""
 
 import asyncio
+import functools
 import math
 import os
 import weakref
@@ -48,6 +49,7 @@ class _LoopDriver:
         self.closed = False
         self._fd: int = session.selector.fileno()
         self._turnstile: deque[asyncio.Future[None]] = deque()
+        self._moved_at = -math.inf  # when the turnstile last let someone through
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._scheduled, self._scheduled_at = False, 0.0
@@ -55,6 +57,8 @@ class _LoopDriver:
     def attach(self, loop: asyncio.AbstractEventLoop) -> None:
         if self.loop is not None and self.loop.is_running():
             raise FarmError("an AsyncFarmClient serves one event loop at a time; make one for each loop")
+        if self.loop is not None and self.session.busy and not self.loop.is_closed():
+            self.loop.call_soon(self._resume, self.loop)
         self._detach()
         self.loop = loop
         loop.add_reader(self._fd, self._step)
@@ -68,11 +72,29 @@ class _LoopDriver:
             elif self.session.worth_sending(monotonic() - self._scheduled_at):
                 self._step()
 
-    async def wait_for_room(self) -> None:
-        assert self.loop is not None
-        self._turnstile.append(turn := self.loop.create_future())
-        self._step_soon()
-        await turn
+    async def wait_for_room(self, call: Call) -> None:
+        """However long the line is, but not while it stands still for the call's whole timeout."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            if (left := max(self._moved_at - call.created, 0) + call.deadline - monotonic()) > 0:
+                timer = loop.call_later(left, check)
+            elif not turn.done():
+                turn.set_exception(call.found_no_room())
+
+        while not self.session.has_room() and not self.closed:
+            self._turnstile.append(turn := loop.create_future())
+            self._step_soon()
+            timer = loop.call_later(call.deadline - call.created, check)
+            try:
+                await turn
+            finally:
+                timer.cancel()
+        if self.closed:
+            raise Unavailable(CLOSED)
+        call.restart()
 
     def close(self) -> None:
         if not self.closed and self.pid == os.getpid():
@@ -87,6 +109,13 @@ class _LoopDriver:
             self.loop.call_soon_threadsafe(self.close)
         else:
             self.close()
+
+    def _resume(self, loop: asyncio.AbstractEventLoop) -> None:
+        """A loop that left requests behind runs again."""
+        if self.loop is not None and not self.loop.is_running() and not self.closed:
+            self.attach(loop)
+        if self.loop is loop:
+            self._step()
 
     def _detach(self) -> None:
         if self.loop is not None and not self.loop.is_closed():
@@ -127,9 +156,10 @@ class _LoopDriver:
         self.session.deliver()
         # A few at a time: those woken take their room only in the loop's next turn.
         for _ in range(len(self._turnstile) if self.closed else 64):
-            if not self._turnstile or not (self.closed or self.session.has_room()):
+            if not self._turnstile or not (self._turnstile[0].done() or self.closed or self.session.has_room()):
                 break
             if not (turn := self._turnstile.popleft()).done():
+                self._moved_at = monotonic()
                 turn.set_result(None)
             self._step_soon()  # also after a cancelled turn, or those behind it would wait for ever
 
@@ -161,9 +191,9 @@ class AsyncFarmClient:
     ) -> Any:
         """Run one request, like `FarmClient.infer`. Waits its turn while too many are outstanding."""
         driver = self._attached()
-        while not driver.session.has_room() and not driver.closed:
-            await driver.wait_for_room()
         pending, call = self._new_call(driver, timeout)
+        if not driver.session.has_room():
+            await driver.wait_for_room(call)
         driver.session.codec.fill(call, inputs, model, outputs, priority, named)
         call.patient = True
         driver.add(call)
@@ -222,6 +252,9 @@ class AsyncFarmClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(AsyncFarmClient, keys=self._keys), (self._addresses, self.timeout)
+
     def _new_call(self, driver: _LoopDriver, timeout: float | None) -> tuple[AsyncPending, Call]:
         if driver.closed:
             raise Unavailable(CLOSED)
@@ -237,7 +270,6 @@ class AsyncFarmClient:
 
     def _own_driver(self) -> _LoopDriver:
         if self._driver.pid != os.getpid():
-            self._driver.session.leave_to_parent()
             self._start()
         return self._driver
 

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from farm.client import readiness
 from farm.client.call import Pending, Reply
+from farm.client.codec import check_timeout
 from farm.client.directory import settings
 from farm.client.pump import Pump
 from farm.client.session import Session
@@ -97,7 +98,7 @@ class FarmClient:
         named: bool = False,
     ) -> Iterator[Any]:
         """The result for each item, in order. Reads only as far ahead as the farm answers well within the timeout."""
-        patience = (self.timeout if timeout is None else timeout) / 8
+        patience = check_timeout(self.timeout if timeout is None else timeout) / 8
         ahead: deque[Pending] = deque()
         window, source, slow, item = 4, iter(items), False, None
         failure: Exception | None = None
@@ -184,8 +185,6 @@ def _size(value: Any) -> int:
 
 def _after_fork() -> None:
     for client in _clients:
-        if client._pump is not None:
-            client._pump.session.leave_to_parent()
         client._pump, client._lock = None, Lock()
 
 

@@ -7,7 +7,9 @@ from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from farm.client.arena import Slot
+from farm.client.rooms import Guess
 from farm.client.threads import Condition
+from farm.errors import DeadlineExceeded
 
 if TYPE_CHECKING:
     from farm.client.link import Link
@@ -49,6 +51,7 @@ class Call:
     patient = False  # waits in the client while the farm's window is full
     link: "Link | None" = None
     out: Slot | None = None  # where the worker may write large outputs
+    guess: Guess  # what `out` was sized by
     sends = 0
     reached = False  # a farm was serving during its life, and may just be restarting
 
@@ -57,6 +60,18 @@ class Call:
         self.future: Answerable | None = future  # None once the caller has its outcome
         self.created = now = time.monotonic()
         self.deadline = now + timeout
+
+    def restart(self) -> None:
+        """Waiting for room in the client's window does not use up a timeout."""
+        waited = time.monotonic() - self.created
+        self.created += waited
+        self.deadline += waited
+
+    def found_no_room(self) -> DeadlineExceeded:
+        return DeadlineExceeded(
+            f"request {self.id} was not sent: this client has as much outstanding as it may, "
+            f"and the farm made no room within {self.deadline - self.created:.3g} s"
+        )
 
 
 class Answerable(Protocol):
@@ -91,6 +106,8 @@ class Driver(Protocol):
     awaited: set[Awaited]
 
     def expect_observers(self) -> None: ...
+
+    def call_back(self, callbacks: Callable[[], None]) -> None: ...
 
     def wait_for(self, pending: Awaited, timeout: float | None) -> float | None: ...
 
@@ -186,3 +203,7 @@ class Pending(Tagged, Future[Any]):
             raise
         self._driver.awaited.discard(self)
         self._client = None
+
+    def _invoke_callbacks(self) -> None:
+        if self._done_callbacks:
+            self._driver.call_back(super()._invoke_callbacks)  # type: ignore[misc]

@@ -23,6 +23,7 @@ from farm.tensors import Array
 
 _MAX_TIMEOUT_S = 1e7
 _NUMBERS, _MAPPINGS = (float, int, np.number), (dict, Mapping)  # the quickest test first
+_shared_arrays: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 
 
 class Codec:
@@ -34,7 +35,6 @@ class Codec:
         self._share = share
         self._ids = itertools.count(int.from_bytes(os.urandom(8), "big") >> 12)  # exact in JavaScript's numbers too
         self._own: dict[int, Slot] = {}  # arrays from `empty`, by id()
-        self._arrays: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self._loans: dict[int, int] = {}  # how many requests hold each
         self._loan_lock = Lock()
 
@@ -48,21 +48,14 @@ class Codec:
             return np.empty(shape, kind)
         # Views refer to this array rather than to the slab, so the slot stays taken while any of them lives.
         array: Array = np.ndarray(shape, kind, slot[0].memory, slot[1])
-        self._own[id(array)], self._arrays[id(array)] = slot, array
+        self._own[id(array)], _shared_arrays[id(array)] = slot, array
         weakref.finalize(array, _disown, self._own, id(array), self._arena)
         return array
-
-    def leave_to_parent(self) -> None:
-        """A fork does not copy shared memory, so a child that wrote to these would change its parent's requests."""
-        for array in self._arrays.values():
-            array.setflags(write=False)
 
     def new_call(self, future: Answerable, timeout: float | None, default: float) -> Call:
         seconds = default if timeout is None else timeout
         if type(seconds) is not float or not 0 <= seconds <= _MAX_TIMEOUT_S:
-            if not isinstance(seconds, _NUMBERS) or not seconds >= 0:
-                raise BadInput(f"timeout must be a number of seconds, zero or more; got {seconds!r}")
-            seconds = float(min(seconds, _MAX_TIMEOUT_S))
+            seconds = check_timeout(seconds)
         if caller.deadline is not None:
             left = min(caller.deadline - time.monotonic(), _MAX_TIMEOUT_S)
             seconds = left if timeout is None else min(seconds, left)
@@ -84,9 +77,9 @@ class Codec:
             array, dtype = tensors.to_array(value, name or "input")
             arrays.append(array)
             described.append((name, dtype, array.shape))
-        if outputs is not None:
-            outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
         try:
+            if outputs is not None:
+                outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
             call.form, small_bytes = _pack_form(model, tuple(described), outputs, caller.model)
         except (TypeError, UnicodeError):
             raise BadInput("the names of the model, its inputs and its outputs must be text") from None
@@ -147,6 +140,21 @@ class Codec:
             return self._arena.allocate(size) if self._share else None
         except OSError:
             return None  # out of descriptors or address space: frames still work
+
+
+def check_timeout(seconds: Any) -> float:
+    if not isinstance(seconds, _NUMBERS) or not seconds >= 0:
+        raise BadInput(f"timeout must be a number of seconds, zero or more; got {seconds!r}")
+    return float(min(seconds, _MAX_TIMEOUT_S))
+
+
+def _leave_to_parent() -> None:
+    """A fork does not copy shared memory, so a child that wrote to these would change its parent's requests."""
+    for array in _shared_arrays.values():
+        array.setflags(write=False)
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 @functools.cache

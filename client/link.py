@@ -6,6 +6,7 @@ import os
 import selectors
 import socket
 import struct
+import weakref
 from typing import Any
 
 import msgpack
@@ -21,6 +22,7 @@ _HANDSHAKE_FAILED = (
 _ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _HANDSHAKE_FAILED
 _RECENT_SECONDS = 1.0
 _HELLO = wire.encode([wire.HELLO])
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
 class Link:
@@ -48,6 +50,8 @@ class Link:
         self._path = address.ipc_path(endpoint)
         self._line: socket.socket | None = None
         self._shared: set[int] = set()
+        self._refused: set[int] = set()  # slabs that the farm had no descriptor for
+        _links.add(self)
 
     def open(self) -> None:
         self._identity = b"c" + os.urandom(15)
@@ -111,6 +115,7 @@ class Link:
             self._line.close()
         self._line = None
         self._shared.clear()
+        self._refused.clear()
 
     def send(self, header: bytes, frames: wire.Frames = ()) -> None:
         assert self.socket is not None
@@ -155,7 +160,7 @@ class Link:
     def share(self, slab: Slab) -> bool:
         """Make sure that the farm holds the slab; false if it cannot."""
         if slab.number not in self._shared:
-            if (line := self._line or self._open_line()) is None:
+            if slab.number in self._refused or (line := self._line or self._open_line()) is None:
                 return False
             try:
                 shm.send(line, (shm.ADD, slab.number), slab.fd)
@@ -164,7 +169,13 @@ class Link:
             self._shared.add(slab.number)
         return True
 
+    def stop_sharing(self, number: int) -> None:
+        """The farm could not take the slab, so what lies in it goes as frames."""
+        self.unshare(number)
+        self._refused.add(number)
+
     def unshare(self, number: int) -> None:
+        self._refused.discard(number)
         if self._line is not None and number in self._shared:
             self._shared.remove(number)
             with contextlib.suppress(OSError):
@@ -189,3 +200,12 @@ class Link:
         if self._keys:
             return "it refused the handshake: the keys do not match the farm's, or it runs without keys"
         return "it refused the handshake: if the farm uses keys, pass keys=FOLDER or set FARM_KEYS"
+
+
+def _leave_to_parent() -> None:
+    """In a forked child: close what would keep a farm from noticing the parent's death."""
+    for link in _links:
+        link.close_line()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -10,6 +10,7 @@ import math
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
@@ -32,6 +33,8 @@ class Pump:
         self.pid = os.getpid()
         self.awaited: set[Awaited] = set()  # by callers that sleep, and count on someone else to drive
         self._observed = False  # see `expect_observers`
+        self._callbacks: deque[Callable[[], None]] = deque()
+        self._calling_back = False
         self._turn = threading.RLock()  # re-entrant: a future's callback may use the client
         self._driver: int | None = None
         self._attended_at = -math.inf  # when a caller last drove, or was last handed what it slept for
@@ -62,6 +65,10 @@ class Pump:
         if not self._observed and self.pid == os.getpid():
             self._observed = True
             self._wake()
+
+    def call_back(self, callbacks: Callable[[], None]) -> None:
+        """The driver runs them in turn. One that waits also drives, and must not run the next inside itself."""
+        self._callbacks.append(callbacks) if self._driver == threading.get_ident() else callbacks()
 
     def abandon(self, request_id: int) -> None:
         if self.pid == os.getpid() and not self._closed:
@@ -104,16 +111,18 @@ class Pump:
 
     def _add(self, call: Call) -> None:
         session, future = self.session, call.future
+        assert future is not None
         try:
-            if call.patient and not session.has_room():
-                self._wait_for_room(call)
+            if call.patient and not session.has_room() and not self._wait_for_room(call):
+                session.codec.release(call)
+                return future.settle(None, call.found_no_room(), None)
             if self._closed:
                 raise Unavailable(CLOSED)
         except BaseException:
             session.codec.release(call)
             raise
         session.add(call)
-        if self._closed and future is not None:  # `close` takes no lock, and may have missed the call
+        if self._closed:  # `close` takes no lock, and may have missed the call
             future.settle(None, Unavailable(CLOSED), None)
         elif call.patient:
             now = monotonic()
@@ -165,8 +174,8 @@ class Pump:
     def _has_room(self) -> bool:
         return self.session.has_room() or self._closed
 
-    def _wait_for_room(self, call: Call) -> None:
-        """Being slowed does not use up a call's timeout, but waiting for room lasts no longer than one."""
+    def _wait_for_room(self, call: Call) -> bool:
+        """For no longer than the call's timeout."""
         if not self._attend(self._has_room, call.deadline):
             with self._room:
                 self._blocked += 1
@@ -176,10 +185,9 @@ class Pump:
                 finally:
                     self._blocked -= 1
             self._attended_at = monotonic()
-        if self._has_room():
-            waited = monotonic() - call.created
-            call.created += waited
-            call.deadline += waited
+        if found := monotonic() < call.deadline or self._has_room():  # another thread may have taken it since
+            call.restart()
+        return found
 
     def _wake(self) -> None:
         if self._work.empty():
@@ -187,6 +195,7 @@ class Pump:
         if self._thread is None:
             with self._starting:
                 if self._thread is None and not self._closed:
+                    self._work = queue.SimpleQueue()  # of the thread's own kind, if gevent has patched both since
                     self._thread = start_daemon(self._run, "farm-client")
 
     def _run(self) -> None:
@@ -203,8 +212,6 @@ class Pump:
             if (self._closed or not unneeded()) and self._turn.acquire(blocking=False):
                 try:
                     self._drive(unneeded)
-                except SystemExit:  # from a callback; it must not end the thread that other futures count on
-                    pass
                 except Exception as error:  # such as running out of memory
                     session.fail(error)
                     self._deliver()
@@ -222,8 +229,7 @@ class Pump:
         session = self.session
         outer, self._driver = self._driver, threading.get_ident()
         try:
-            # A caller who polls `result(0)` gets a step too. A callback that reads its own future gets none, or it
-            # would run the next callbacks inside itself.
+            # A caller who polls `result(0)` gets a step too.
             if not self._closed and (done is None or (monotonic() >= until and not done())):
                 session.step(0)
                 self._deliver()
@@ -244,6 +250,13 @@ class Pump:
         if self._blocked:
             with self._room:
                 self._room.notify_all()
+        while self._callbacks and not self._calling_back:
+            try:
+                self._calling_back = True
+                with contextlib.suppress(SystemExit):  # it must not end the thread that other futures count on
+                    self._callbacks.popleft()()
+            finally:
+                self._calling_back = False
 
     def _release(self) -> None:
         if not self._released:

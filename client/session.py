@@ -22,6 +22,7 @@ from farm.client.codec import Codec
 from farm.client.farms import Farms
 from farm.client.link import Link
 from farm.client.results import read_result
+from farm.client.rooms import Rooms
 from farm.client.window import REQUESTS, Window
 from farm.errors import BadInput, DeadlineExceeded, FarmError, ModelError, Unavailable
 
@@ -52,7 +53,7 @@ class Session:
         self._waiting: dict[int, Call] = {}  # not on any link
         self._retry = False  # something changed that may let waiting calls go
         self._sweep_at = self._trim_at = math.inf
-        self._out_bytes: dict[bytes | None, int] = {}  # by form: the room that its last reply needed
+        self._rooms = Rooms(self.arena)
         self._asleep = False
         self._bell, self._ringer = socket.socketpair()
         self._bell.setblocking(False)
@@ -83,7 +84,8 @@ class Session:
     def add(self, call: Call | int) -> None:
         """Hand over a call, or the ID of one whose caller no longer waits."""
         if type(call) is Call:
-            call.size += self._out_bytes.get(call.form, 0)
+            if guess := self._rooms.guesses.get(call.form):
+                call.size += guess.size
             self._inbox_bytes += call.size
         self._inbox.append(call)
         if self._asleep:
@@ -135,7 +137,7 @@ class Session:
             self._read(link, now)
 
     def deliver(self) -> None:
-        """Settle the futures of ended calls. Apart from `step`, since their callbacks may use the client."""
+        """Settle the futures of ended calls."""
         outcomes = self._outcomes
         while outcomes:
             future, value, error, facts = outcome = outcomes[0]
@@ -173,12 +175,6 @@ class Session:
         self._bell.close()
         self._ringer.close()
         self.arena.clear()
-
-    def leave_to_parent(self) -> None:
-        """In a forked child: close what would keep the farm from noticing the parent's death."""
-        for link in self._farms.links:
-            link.close_line()
-        self.codec.leave_to_parent()
 
     def _end_all(self, reason: str) -> None:
         while self._inbox:
@@ -229,10 +225,10 @@ class Session:
         data, out = call.data, None
         if call.staged is not None:
             data = [link.place(datum) for datum in data]
-        if (size := self._out_bytes.get(call.form)) and link.local:
-            with contextlib.suppress(OSError):
-                slab, offset = call.out = self.arena.allocate(size)
-                out = (slab.number, offset, slab.slot_bytes) if link.share(slab) else None
+        if (guess := self._rooms.guesses.get(call.form)) and link.local and (slot := self._rooms.take(guess)):
+            call.guess = guess
+            slab, offset = call.out = slot
+            out = (slab.number, offset, slab.slot_bytes) if link.share(slab) else None
         if (call.staged or out) and self._trim_at == math.inf:
             self._trim_at = now + IDLE_SECONDS
         seconds = call.deadline - now
@@ -277,10 +273,8 @@ class Session:
             except ValueError as error:
                 self._end(call, ModelError(f"the parts of this split request do not fit together: {error}"))
                 continue
-            if large and large > self._out_bytes.get(call.form, 0):
-                if len(self._out_bytes) > 4096:
-                    self._out_bytes.clear()
-                self._out_bytes[call.form] = large
+            if large or call.form in self._rooms.guesses:
+                self._rooms.learn(call.form, large)
             self._end(call, None, value, (queued, now - call.created, stages))
 
     def _on_failed(self, link: Link, now: float, request_id: int, fields: list[str], at_door: bool) -> None:
@@ -291,6 +285,8 @@ class Session:
             return self._end(call, error)
         if error.message in ("loading", "stopping"):
             self._farms.set_state(link, error.message, now)
+        elif error.message.startswith(wire.NOT_HELD):
+            link.stop_sharing(int(error.message.removeprefix(wire.NOT_HELD)))
         self._unlink(call)
         self._wait(call, now)
 
@@ -361,7 +357,7 @@ class Session:
         call.link = None
         if call.out is not None:
             slot, call.out = call.out, None
-            self.arena.free(slot)
+            self._rooms.give_back(call.guess, slot)
 
     def _trim(self, now: float) -> None:
         if now >= self._trim_at:

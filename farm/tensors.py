@@ -31,8 +31,6 @@ def to_array(value: Any, name: str) -> tuple[Array, str]:
         return value, known
     if isinstance(value, bytearray):
         value = bytes(value)
-    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
-        raise BadInput(f"{name}: got an array with masked values; choose what stands in for them with .filled()")
     try:
         array = _convert(value)
     except Exception as error:
@@ -50,7 +48,15 @@ def to_array(value: Any, name: str) -> tuple[Array, str]:
     return array, _NAMES[array.dtype]
 
 
+def _has_masked(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], list | tuple | np.ndarray) and any(map(_has_masked, value))
+    return bool(np.ma.isMaskedArray(value) and np.ma.is_masked(value))
+
+
 def _convert(value: Any) -> Array:
+    if _has_masked(value):
+        raise ValueError("it has masked values; choose what stands in for them with .filled()")
     first = value
     while isinstance(first, list | tuple) and first:
         first = first[0]
@@ -59,7 +65,7 @@ def _convert(value: Any) -> Array:
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     array = np.asarray(value)
-    if array.dtype.kind == "U" and isinstance(value, list | tuple):  # numpy spelt out the numbers of a mixed list
+    if array.dtype.kind in "US" and isinstance(value, list | tuple):  # numpy spelt out the numbers of a mixed list
         return np.array(value, dtype=object)
     return array
 

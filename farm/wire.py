@@ -24,6 +24,7 @@ MAGIC = b"farm" + bytes([VERSION])
 # Client to broker, and back.
 HELLO, INFER, CANCEL, STATUS = "hello", "infer", "cancel", "status"
 WELCOME, DONE, FAILED, REPORT, REFUSED, RESET = "welcome", "done", "failed", "report", "refused", "reset"
+NOT_HELD = "not held: "  # and a segment's number, as the message of a Resend
 # Broker to worker, which answers with DONE.
 RUN, FORGET, STOP = "run", "forget", "stop"
 

@@ -1,6 +1,9 @@
 """AsyncFarmClient, alone and inside the FastAPI example."""
 
 import asyncio
+import contextlib
+import multiprocessing
+import pickle
 import socket
 import subprocess
 import sys
@@ -14,6 +17,7 @@ from numpy.testing import assert_array_equal
 from support import ROOT, save_onnx
 
 from farm import AsyncFarmClient, BadInput, DeadlineExceeded, Farm, FarmError, Unavailable
+from farm.client.window import REQUESTS
 from farm.config import DEMO_MODEL
 
 # Notes each run in a folder, and holds the run until that folder has a file named `open`.
@@ -171,6 +175,36 @@ def test_a_client_serves_one_loop_after_another_but_not_two_at_once(farm):
         asyncio.run(from_a_second_loop())
     for _ in range(2):
         assert_array_equal(asyncio.run(client.infer(x, "double")), 2 * x)
+
+
+def test_a_loop_that_runs_again_finishes_the_requests_it_left(farm, gate):
+    client = pickle.loads(pickle.dumps(AsyncFarmClient(farm.address)))
+    with contextlib.closing(asyncio.new_event_loop()) as first:
+        task = first.create_task(client.infer(gate.request(1), "gated"))
+        first.run_until_complete(until(gate.ran))
+        assert asyncio.run(client.infer(np.float32([[1]]), "double")) == 2
+        gate.open()
+        assert first.run_until_complete(asyncio.wait_for(task, 60)) == 1
+
+
+def test_waiting_for_room_ends_when_none_comes_within_the_timeout(run, gate):
+    async def body(client):
+        backlog = [client.submit(gate.request(1), "gated") for _ in range(REQUESTS)]
+        with pytest.raises(DeadlineExceeded, match="no room within 0.1 s"):
+            await client.infer(gate.request(2), "gated", timeout=0.1)
+        gate.open()
+        await asyncio.gather(*backlog)
+        assert gate.ran() == [1]
+
+    run(body)
+
+
+def test_an_empty_array_is_read_only_in_a_forked_child(farm):
+    shared = AsyncFarmClient(farm.address).empty(20_000)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(shared.flags.writeable))
+    child.start()
+    child.join()
+    assert child.exitcode == 0 and shared.flags.writeable
 
 
 def test_the_fastapi_example_classifies_and_reports_an_absent_farm(up):

@@ -1,7 +1,6 @@
 """The blocking client's API."""
 
 import asyncio
-import collections
 import concurrent.futures
 import gc
 import itertools
@@ -22,7 +21,6 @@ from support import wait_until
 
 import farm as package
 from farm import BadInput, DeadlineExceeded, Farm, FarmClient, ModelError, Unavailable
-from farm.client.arena import Arena
 
 WIDE = 20_000  # a row of this width goes through shared memory
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -223,37 +221,6 @@ def test_eighty_clients_each_get_their_own_answers(farm):
         assert all(pool.map(run, range(80)))
 
 
-def test_shared_memory_is_reused_whatever_a_request_comes_to_and_is_given_back(client, monkeypatch):
-    def shared_bytes():
-        return sum(entry.size for entry in psutil.Process().memory_maps() if "memfd:farm" in entry.path)
-
-    monkeypatch.setattr("farm.client.session.IDLE_SECONDS", 0.1)
-    monkeypatch.setattr("farm.client.pump.IDLE_SECONDS", 0.1)
-    gc.collect()
-    before, good, bad = shared_bytes(), row(1, width=WIDE), row(2, RAISE, WIDE)
-    for _ in range(200):
-        sent = [client.submit(x) for x in (good, good, bad, {"unknown": good})] + [client.submit(good, timeout=0)]
-        sent[0].cancel()
-        concurrent.futures.wait(sent)
-        assert is_right(sent[1], good)
-    assert shared_bytes() - before < 16 << 20
-    wait_until(lambda: shared_bytes() <= before)
-
-
-def test_a_bursts_shared_memory_is_given_back_under_steady_traffic():
-    arena = Arena()
-    burst = [arena.allocate(40_000) for _ in range(1500)]
-    steady = collections.deque(burst[::30])
-    for slot in set(burst) - set(steady):
-        arena.free(slot)
-    for _ in range(3):
-        for _ in range(200):
-            steady.append(arena.allocate(40_000))
-            arena.free(steady.popleft())
-        arena.trim()
-    assert len(set(steady)) == 50 and sum(len(slab.memory) for slab in arena.slabs.values()) < 8 << 20
-
-
 def test_a_client_passed_between_threads_leaks_nothing(farm, client):
     def resources():
         gc.collect()
@@ -344,10 +311,13 @@ def test_hundreds_of_clients_fit_in_one_process(farm):
     assert (done.stdout.split(), done.stderr) == (["700", "4"], "")
 
 
-@pytest.mark.parametrize("arguments", [{"timeout": -1}, {"timeout": "1"}, {"timeout": np.nan}, {"priority": 10}])
+@pytest.mark.parametrize(
+    "arguments", [{"timeout": -1}, {"timeout": "1"}, {"timeout": np.nan}, {"priority": 10}, {"outputs": 5}]
+)
 def test_bad_arguments_are_named(client, arguments):
-    with pytest.raises(BadInput, match=next(iter(arguments))):
-        client.infer(row(1), **arguments)
+    for call in (client.infer, lambda x, **options: next(client.map([x], **options))):
+        with pytest.raises(BadInput, match=next(iter(arguments))):
+            call(row(1), **arguments)
 
 
 def test_with_no_farm_a_script_names_the_address_and_exits(address):

@@ -1,5 +1,6 @@
 import concurrent.futures
 import contextlib
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -8,6 +9,9 @@ import numpy as np
 import pytest
 from puppet import Puppet, is_right, row
 from support import wait_until
+
+from farm import DeadlineExceeded
+from farm.client.window import REQUESTS
 
 
 def test_a_future_that_is_polled_without_waiting_still_ends(serve, tmp_path):
@@ -82,3 +86,38 @@ def test_a_callback_that_reads_its_failure_runs_no_other_inside_itself(serve, tm
     wait_until(lambda: len(depths) == 200)
     puppet.release(1)
     assert set(depths) == {1} and all(is_right(pending, row(2)) for pending in retries)
+
+
+def test_callbacks_that_wait_for_requests_of_their_own_all_finish(serve, tmp_path):
+    puppet = Puppet(tmp_path)
+    client, answers = serve(puppet.path).client(), []
+    puppet.hold(client, 1)
+    for tag in range(2, 502):
+        client.submit(row(tag)).add_done_callback(lambda first: answers.append(client.infer(first.result())[0, 0]))
+    puppet.release(1)
+    wait_until(lambda: len(answers) == 500)
+    assert sorted(answers) == list(range(8, 2008, 4))
+
+
+def test_a_request_that_finds_no_room_within_its_timeout_says_so(serve, tmp_path):
+    puppet = Puppet(tmp_path)
+    client = serve(puppet.path).client()
+    puppet.hold(client, 1)
+    backlog = [client.submit(row(2)) for _ in range(REQUESTS - 1)]
+    with pytest.raises(DeadlineExceeded, match="no room within 0.1 s"):
+        client.submit(row(3), timeout=0.1).result()
+    puppet.release(1)
+    assert all(is_right(pending, row(2)) for pending in backlog) and not puppet.runs(3)
+
+
+def test_a_client_made_before_gevent_patches_still_answers(serve, tmp_path):
+    source = """if True:
+        import sys, farm
+        client = farm.FarmClient(sys.argv[1])
+        import gevent.monkey
+        gevent.monkey.patch_all()
+        tasks = [gevent.spawn(lambda tag: client.submit([[tag, 0]]).result()[0, 0], tag) for tag in range(8)]
+        print(*(task.get() for task in tasks))
+    """
+    command = [sys.executable, "-c", source, serve(Puppet(tmp_path).path).address]
+    assert subprocess.check_output(command, text=True, timeout=60) == "0 2 4 6 8 10 12 14\n"

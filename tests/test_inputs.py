@@ -138,6 +138,8 @@ def zeros(*shape):
         (None, "float32", "NoneType"),
         (np.zeros((1, 2), complex), "float32", "complex128"),
         (np.ma.masked_equal([[1.0, 2.0]], 2), "float32", "masked"),
+        ([np.ones(2), np.ma.masked_equal([1.0, 2.0], 2)], "float32", "masked"),
+        ([1, b"a"], "echo", "object array of bytes, int"),
         (np.broadcast_to(zeros(1), (1 << 20, 1 << 20)), "float32", "Send it in parts"),
         ({f"x{n}": 0 for n in range(wire.MAX_TENSORS + 1)}, "echo", "may hold 256"),
         ("\ud800", "echo", "not valid Unicode"),

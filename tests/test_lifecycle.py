@@ -1,18 +1,21 @@
 """Starting and stopping, by every means and in every phase."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from puppet import HOLD, Puppet, is_right, outstanding, row
 from support import DOUBLE, alive, run_farm, wait_until
 
-from farm import AsyncFarmClient, DeadlineExceeded, FarmClient, Unavailable
+from farm import AsyncFarmClient, DeadlineExceeded, Farm, FarmClient, Unavailable
 from farm.config import FarmConfig
 from farm.supervisor.site import Site
 
@@ -169,6 +172,23 @@ def test_a_private_farm_ends_with_its_program(tmp_path, address):
             footprint = Footprint(program.pid)
             program.kill() if kill else program.communicate(b"\n")
         wait_until(footprint.is_gone, 5)
+
+
+def test_a_private_farm_ends_with_its_program_though_a_fork_lives_on(address):
+    source = "import os, farm; f = farm.Farm(gpus='none').start(); os.fork() and print(f.pid, flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        supervisor = int(program.stdout.readline())
+        program.kill()
+        wait_until(lambda: not alive(supervisor))
+        program.communicate(b"\n")
+
+
+def test_a_private_farm_starts_once_for_many_threads_and_again_after_its_death(tmp_path):
+    with contextlib.closing(Farm(Puppet(tmp_path).path, procs=np.int64(1))) as farm, ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(lambda tag: is_right(farm.client().submit(row(tag)), row(tag)), range(4)))
+        os.kill(first := farm.pid, signal.SIGKILL)
+        wait_until(lambda: not alive(first))
+        assert is_right(farm.start().client().submit(row(1)), row(1)) and farm.pid != first
 
 
 def test_a_loading_farm_is_waited_for_and_holds_its_address(up, python_file, address):

@@ -202,9 +202,9 @@ async def _reply(parts: list[bytes | memoryview], encoding: str | None) -> web.R
 
 
 async def _slices(parts: list[bytes | memoryview]) -> AsyncIterator[memoryview]:
-    for part in map(memoryview, parts):
+    for part in parts:
         for start in range(0, len(part), _BUFFER_BYTES):
-            yield part[start : start + _BUFFER_BYTES]
+            yield memoryview(part)[start : start + _BUFFER_BYTES]
 
 
 def _json(document: Any, status: int = 200) -> web.Response:

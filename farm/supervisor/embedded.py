@@ -2,11 +2,13 @@
 
 import os
 import signal
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from farm import address
 from farm.client.blocking import FarmClient
@@ -34,15 +36,52 @@ class Farm:
         self._config = None if config is None else os.fspath(config)
         private = f"ipc://{address.user_folder()}/private-{os.urandom(6).hex()}"
         self.address = address.resolve(settings.get("address") or private)
-        self._settings = msgspec.to_builtins({**settings, "address": self.address}, enc_hook=os.fspath)
+        self._settings = msgspec.to_builtins({**settings, "address": self.address}, enc_hook=_plain)
         self._stop: Any = None
+        self._starting = threading.Lock()
         self.pid: int | None = None
         """The supervisor's."""
 
     def start(self) -> "Farm":
         """Return once every model is warm, or raise the reason why one cannot be served."""
-        if self._stop is not None and self._stop.alive:
-            return self
+        with self._starting:
+            if self._stop is not None and self._stop.alive:
+                child, owner = self._stop.peek()[2]
+                if owner != os.getpid() or not child.exited():
+                    return self
+                self._stop()
+            self._spawn()
+        return self
+
+    def client(self, timeout: float = 30.0) -> FarmClient:
+        """A client of this farm, which it starts if need be."""
+        with self._starting:
+            if self._stop is None:
+                self._spawn()
+        client = FarmClient(self._local_address, timeout)
+        client._farm = self  # type: ignore[attr-defined]  # an unreferenced farm stops
+        return client
+
+    def reload(self) -> None:
+        """Apply changed config and model files, like `farm reload`."""
+        control.command(self.address, {"command": "reload"})
+
+    def scale(self, procs: int) -> None:
+        """Change the number of workers, like `farm scale`."""
+        control.command(self.address, msgspec.to_builtins({"command": "scale", "procs": procs}, enc_hook=_plain))
+
+    def close(self) -> None:
+        """Answer what the farm has accepted, then stop it."""
+        if self._stop is not None:
+            self._stop()
+
+    def __enter__(self) -> "Farm":
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _spawn(self) -> None:
         config = load_config(self._models, self._config, self._settings)
         self._local_address = f"ipc://{address.local_path(self.address)}"
         setup = {"arguments": (self._models, self._config, self._settings)}
@@ -61,35 +100,15 @@ class Farm:
         except BaseException:
             self._stop()
             raise
-        return self
 
-    def client(self, timeout: float = 30.0) -> FarmClient:
-        """A client of this farm, which it starts if need be."""
-        client = FarmClient(self.start()._local_address if self._stop is None else self._local_address, timeout)
-        client._farm = self  # type: ignore[attr-defined]  # an unreferenced farm stops
-        return client
 
-    def reload(self) -> None:
-        """Apply changed config and model files, like `farm reload`."""
-        control.command(self.address, {"command": "reload"})
-
-    def scale(self, procs: int) -> None:
-        """Change the number of workers, like `farm scale`."""
-        control.command(self.address, {"command": "scale", "procs": procs})
-
-    def close(self) -> None:
-        """Answer what the farm has accepted, then stop it."""
-        if self._stop is not None:
-            self._stop()
-
-    def __enter__(self) -> "Farm":
-        return self.start()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else os.fspath(value)
 
 
 def _arguments(entry: Any) -> list[str]:
+    if callable(entry):
+        raise SetupError(f'got {entry!r}, but workers load a Python model from its file. Pass "FILE.py:NAME"')
     if isinstance(entry, Mapping):
         return [f"{check_name(str(name))}={os.fspath(path)}" for name, path in entry.items()]
     return [os.fspath(path) for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 
 from farm.channel import Channel, Message
@@ -23,6 +24,7 @@ _DEFAULT_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
+_children: "weakref.WeakSet[Child]" = weakref.WeakSet()
 
 
 class Child:
@@ -41,8 +43,8 @@ class Child:
             ours, theirs = socket.socketpair()
             unless_started.enter_context(ours)
             lent.enter_context(theirs)
-            tether, self._tether = os.pipe()
-            unless_started.callback(os.close, self._tether)
+            tether, held = os.pipe()
+            self._tether = unless_started.enter_context(open(held, "wb", 0))
             lent.callback(os.close, tether)
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, module, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
@@ -59,11 +61,15 @@ class Child:
             fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
             unless_started.pop_all()
         self.channel = Channel(ours)
+        _children.add(self)
         self.channel.send(setup)
 
     def exited(self) -> bool:
         """Does not reap it, so its ID stays ours until `reap` has ended its group."""
-        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        try:
+            return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+        except ChildProcessError:  # an embedding program may ignore SIGCHLD
+            return True
 
     def signal(self, number: int) -> None:
         if self._process.returncode is None:
@@ -83,9 +89,21 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._process.wait()
-            self.channel.socket.close()
-            os.close(self._tether)
+            self.let_go()
         return self._process.wait()
+
+    def let_go(self) -> None:
+        self.channel.socket.close()
+        self._tether.close()
+
+
+def _leave_to_parent() -> None:
+    """Or a fork of ours that outlives us would keep our children alive."""
+    for child in _children:
+        child.let_go()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def describe_exit(status: int) -> str:
