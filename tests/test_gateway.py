@@ -172,6 +172,12 @@ def test_json_keeps_values_exact(gateway, datatype, data):
     assert (output["datatype"], repr(output["data"])) == (datatype, repr(data))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it_gives_the_same_answer(gateway, encoding):
+    path, text = "/v2/models/echo/infer", json.dumps(tensor(["größe"], "BYTES"), ensure_ascii=False)
+    assert fetch(gateway.http, path, text.encode(encoding))[:2] == (200, fetch(gateway.http, path, text.encode())[1])
+
+
 def test_each_output_is_json_or_binary_as_asked(gateway):
     wanted = [triton_http.InferRequestedOutput("gap", binary_data=False), triton_http.InferRequestedOutput("sum")]
     with connect(triton_http, gateway) as client:

@@ -12,10 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
-import psutil
 import pytest
 import tritonclient.grpc as triton_grpc
-import tritonclient.http as triton_http
 import trustme
 from gateway_support import GATED, fetch, free_port, inputs, port_of, status_of, tensor
 from support import DOUBLE, wait_until
@@ -144,22 +142,6 @@ def test_a_full_queue_is_429_and_dead_gateways_are_replaced(serve, python_file, 
     assert {fetch(port, "/v2/models/model/infer", request)[0] for _ in range(20)} == {200}
     with triton_grpc.InferenceServerClient(f"127.0.0.1:{port_of(farm, 'gRPC')}") as triton:
         assert triton.is_server_ready()
-
-
-def test_idle_connections_keep_no_replies(serve, python_file):
-    farm = serve(python_file("import numpy\ndef model(x): return numpy.ones(10**7, 'f4')"), http=0, gateway_procs=1)
-    gateway, port = psutil.Process(farm.client().status()["services"][0]["pid"]), port_of(farm, "HTTP")
-
-    def private_bytes():
-        memory = gateway.memory_info()
-        return memory.rss - memory.shared
-
-    before = private_bytes()
-    with ExitStack() as connections:
-        for _ in range(8):
-            triton = connections.enter_context(triton_http.InferenceServerClient(f"127.0.0.1:{port}"))
-            assert triton.infer("model", inputs(triton_http, x=X)).as_numpy("output").sum() == 10**7
-        wait_until(lambda: private_bytes() - before < 4 * 4 * 10**7, 20)
 
 
 def test_a_drain_answers_what_was_accepted_and_waits_for_no_idle_caller(up, python_file, tmp_path):

@@ -102,6 +102,8 @@ def write(inference: Inference, arrays: list[tuple[str, Array]]) -> list[bytes |
 
 def _parse(text: bytes) -> _Request:
     try:
+        if (encoding := json.detect_encoding(text)) != "utf-8":  # a file from Windows, sent with curl
+            text = text.decode(encoding).encode()
         if b"NaN" in text or b"Infinity" in text:  # not JSON, but Triton and its clients write them
             request = json.loads(text)
             json.dumps(request, ensure_ascii=False).encode()  # json lets half a surrogate pair through

@@ -7,9 +7,11 @@ from tritonclient.grpc import service_pb2
 from farm import wire
 from farm.errors import BadInput
 from farm.gateway import catalog, datatypes, relay
+from farm.gateway.refusals import TooLarge
 from farm.gateway.relay import Inference
 from farm.tensors import Array
 
+_MAX_REPLY_BYTES = 2047 << 20
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -42,9 +44,14 @@ def read(request: service_pb2.ModelInferRequest) -> Inference:
 def write(inference: Inference, arrays: list[tuple[str, Array]], reply: service_pb2.ModelInferResponse) -> None:
     """Always raw, since tritonclient reads no typed contents."""
     reply.model_name, reply.model_version, reply.id = inference.model, catalog.VERSION, inference.id
+    room = _MAX_REPLY_BYTES
     for name, array in arrays:
+        if (room := room - len(raw := datatypes.to_raw(array))) < 0:
+            raise TooLarge(
+                f"the reply is past gRPC's limit of {_MAX_REPLY_BYTES:,} bytes. Use HTTP, or send fewer rows"
+            )
         reply.outputs.add(name=name, datatype=datatypes.datatype_of(array), shape=array.shape)
-        reply.raw_output_contents.append(bytes(datatypes.to_raw(array)))
+        reply.raw_output_contents.append(bytes(raw))
 
 
 def _from_contents(tensor: Any) -> Array:

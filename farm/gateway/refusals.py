@@ -60,6 +60,8 @@ def explain(error: Exception) -> tuple[int, str, str]:
     http, grpc = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
     if not isinstance(error, FarmError):
         log.error("the gateway failed on a request", exc_info=error)
+    error.__traceback__ = error.__context__ = None  # or its frames, and the request in them, would await a collection
+    if not isinstance(error, FarmError):
         return http, grpc, "the gateway failed on this request; the farm's log has the cause"
     log.info("refused with %d: %s", http, error.message)
     return http, grpc, error.message.encode(errors="backslashreplace")[:_MESSAGE_CHARS].decode(errors="ignore")

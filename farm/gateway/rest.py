@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import re
-import socket
 import ssl
 from collections.abc import AsyncIterator
 from typing import Any
@@ -17,6 +16,7 @@ from aiohttp import HttpVersion11, web
 from farm.channel import Message
 from farm.errors import BadInput, FarmError, Unavailable
 from farm.gateway import access, bodies, catalog, compression, metrics, refusals, relay
+from farm.gateway.listener import Listener
 from farm.gateway.refusals import NotFound, TooLarge, Unsupported, WrongMethod
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -57,24 +57,14 @@ class RestServer:
             context.load_cert_chain(*self._setup["tls"])
         # aiohttp logs each malformed request as an error, with a traceback; the caller's 400 is enough.
         logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
-        self._server = web.Server(
+        self._server = Listener(
             self._handle, handler_cancellation=True, access_log=None, auto_decompress=False, read_bufsize=_BUFFER_BYTES
         )
-        self._socket = socket.socket(fileno=self._setup["http"])
-        self._listener = await asyncio.get_running_loop().create_server(
-            self._server, sock=self._socket.dup(), ssl=context, backlog=socket.SOMAXCONN
-        )
+        await self._server.listen(self._setup["http"], context)
 
     async def drain(self, seconds: float) -> None:
         self._draining = True
-        self._listener.close()
-        self._socket.shutdown(socket.SHUT_RD)  # the supervisor holds it too, and callers would queue in vain
-        deadline = asyncio.get_running_loop().time() + seconds
-        # aiohttp's own shutdown stops reading at once, which would strand a body that is half sent.
-        while self._active and asyncio.get_running_loop().time() < deadline:
-            await asyncio.sleep(0.01)
-        self._server.pre_shutdown()
-        await self._server.shutdown(max(0.01, deadline - asyncio.get_running_loop().time()))
+        await self._server.drain(seconds, lambda: self._active > 0)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self._active += 1

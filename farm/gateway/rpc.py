@@ -24,12 +24,25 @@ _DESCRIBING = (
     *_PROBES,
     *("ServerMetadata", "ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics", "RepositoryIndex"),
 )
-_STREAM_WINDOW = 1024  # requests read from one stream and not yet answered
+_FIRST_WINDOW, _WIDEST_WINDOW, _WINDOW_BYTES = 32, 1024, 256 << 20
 _NOT_YET_READ = 100_000  # calls that may wait for this process to pick them up; gRPC cancels them from 1,000 on
 
 Context = Any  # grpc.aio.ServicerContext
 # A request of a stream, by its id: under way, or refused.
 Turn = tuple[str, tuple[relay.Inference, asyncio.Future[Any]] | Exception]
+
+
+class _Window(asyncio.Semaphore):
+    """The requests read from one stream and not yet answered. It bounds what a caller who stops reading leaves here."""
+
+    _width = _FIRST_WINDOW
+
+    def move(self, reply_bytes: int) -> None:
+        wanted = min(_WINDOW_BYTES // reply_bytes + 2, _WIDEST_WINDOW)
+        step = (wanted > self._width) - (wanted < self._width)
+        self._width += step
+        for _ in range(1 + step):
+            self.release()
 
 
 class RpcServer:
@@ -94,7 +107,7 @@ class RpcServer:
             pending = self._farm.submit(inference, caller, context.time_remaining())
             messages.write(inference, relay.outputs(inference, await pending), reply)
         except Exception as error:
-            await _abort(context, error)
+            return _refuse(context, error)
         return reply.SerializeToString()  # type: ignore[no-any-return]
 
     async def _stream(self, _: object, context: Context) -> None:
@@ -102,16 +115,18 @@ class RpcServer:
         try:
             caller = self._admit(context)
         except FarmError as error:
-            await _abort(context, error)
+            _refuse(context, error)
+            return
         turns: asyncio.Queue[Turn | None] = asyncio.Queue()
-        window = asyncio.Semaphore(_STREAM_WINDOW)
+        window = _Window(_FIRST_WINDOW)
         reader = asyncio.create_task(self._read_stream(context, caller, turns, window))
         self._readers.add(reader)
         reader.add_done_callback(lambda _: turns.put_nowait(None))
         try:
-            while turn := await turns.get():
-                await context.write(await _stream_reply(*turn))
-                window.release()
+            while reply := await _stream_reply(await turns.get()):
+                await context.write(reply)
+                window.move(len(reply))
+                del reply  # or an idle stream would keep it
         finally:
             self._readers.remove(reader)
             reader.cancel()
@@ -119,23 +134,28 @@ class RpcServer:
                 if (turn := turns.get_nowait()) and isinstance(turn[1], tuple):
                     _abandon(turn[1][1])
         if self._draining:
-            await _abort(context, Unavailable("the farm is shutting down; send what is unanswered to another"))
-        reader.result()
+            _refuse(context, Unavailable("the farm is shutting down; send what is unanswered to another"))
+        else:
+            reader.result()
 
     async def _read_stream(
-        self, context: Context, caller: str, turns: asyncio.Queue[Turn | None], window: asyncio.Semaphore
+        self, context: Context, caller: str, turns: asyncio.Queue[Turn | None], window: _Window
     ) -> None:
         while not self._draining and await window.acquire() and (data := await context.read()) is not grpc.aio.EOF:
-            request_id = ""
-            try:
-                request = _parse(service_pb2.ModelInferRequest, data)
-                request_id = request.id
-                if not self._farm.loaded:
-                    await self._farm.check_loaded()
-                inference = messages.read(request)
-                turns.put_nowait((request_id, (inference, self._farm.submit(inference, caller))))
-            except Exception as error:
-                turns.put_nowait((request_id, error))
+            turns.put_nowait(await self._start_turn(data, caller))
+            del data
+
+    async def _start_turn(self, data: bytes, caller: str) -> Turn:
+        request_id = ""
+        try:
+            request = _parse(service_pb2.ModelInferRequest, data)
+            request_id = request.id
+            if not self._farm.loaded:
+                await self._farm.check_loaded()
+            inference = messages.read(request)
+            return request_id, (inference, self._farm.submit(inference, caller))
+        except Exception as error:
+            return request_id, error
 
     async def _describe(self, method: str, data: bytes, context: Context) -> bytes:
         reply = getattr(service_pb2, f"{method}Response")()
@@ -144,7 +164,7 @@ class RpcServer:
                 self._admit(context)
             ParseDict(await self._document(method, _parse(getattr(service_pb2, f"{method}Request"), data)), reply)
         except Exception as error:
-            await _abort(context, error)
+            return _refuse(context, error)
         return reply.SerializeToString()  # type: ignore[no-any-return]
 
     async def _document(self, method: str, request: Any) -> catalog.Document:
@@ -167,7 +187,10 @@ class RpcServer:
         return {"config": catalog.config(model)} if method == "ModelConfig" else catalog.metadata(model)
 
 
-async def _stream_reply(request_id: str, work: tuple[relay.Inference, asyncio.Future[Any]] | Exception) -> bytes:
+async def _stream_reply(turn: Turn | None) -> bytes | None:
+    if turn is None:
+        return None
+    request_id, work = turn
     reply = service_pb2.ModelStreamInferResponse()
     try:
         if isinstance(work, Exception):
@@ -175,6 +198,7 @@ async def _stream_reply(request_id: str, work: tuple[relay.Inference, asyncio.Fu
         inference, pending = work
         messages.write(inference, relay.outputs(inference, await pending), reply.infer_response)
     except Exception as error:
+        reply.Clear()
         reply.error_message = refusals.explain(error)[2] or type(error).__name__
         reply.infer_response.id = request_id
     return reply.SerializeToString()  # type: ignore[no-any-return]
@@ -197,6 +221,9 @@ def _parse(kind: Any, data: bytes) -> Any:
         raise BadInput(f"the message is not a {kind.__name__}") from None
 
 
-async def _abort(context: Context, error: Exception) -> None:
+def _refuse(context: Context, error: Exception) -> bytes:
+    """Not by `abort`, whose exception keeps the call, request and all, in a reference cycle."""
     _, code, message = refusals.explain(error)
-    await context.abort(grpc.StatusCode[code], message)
+    context.set_code(grpc.StatusCode[code])
+    context.set_details(message)
+    return b""
