@@ -12,6 +12,7 @@ from farm.tensors import Array, Shape
 
 Arrays = dict[str, Array]
 SIZES = (16, 64, 224)  # to try in turn for dimensions that vary
+_MASKED = -9000  # BERT's -10,000 is the mildest in common use
 
 
 def read_arrays(file: str | Path) -> Array | Arrays:
@@ -26,6 +27,8 @@ def read_arrays(file: str | Path) -> Array | Arrays:
             raise ValueError(f"it holds {others[0]!r}, which is no array")
     except Exception as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+        if "pickle" in str(reason):  # numpy's word for any file that it does not know
+            reason = "it is of another format, or holds Python objects"
         raise BadInput(f"cannot read {file}: {reason}. It must be a .npy or .npz file of plain arrays") from None
     return arrays["arr_0"] if list(arrays) == ["arr_0"] else arrays
 
@@ -86,7 +89,13 @@ def difference(first: Array, second: Array) -> float:
     if not np.array_equal(first[~finite], second[~finite], equal_nan=True):
         return np.inf
     a, b = first[finite].astype(np.float64), second[finite].astype(np.float64)
-    return float(np.abs(a - b).max(initial=0) / max(np.abs(a).max(initial=0), np.abs(b).max(initial=0), 1e-30))
+    sizes = np.maximum(np.abs(a), np.abs(b))
+    # Scores that the model has masked out, with -1e9 or the like, would hide any error in the rest.
+    masked = np.maximum(a, b) < _MASKED
+    rest = sizes[~masked].max(initial=0)
+    apart = 0 < 100 * rest < sizes[masked].min(initial=np.inf)
+    scale = np.where(masked, sizes, rest) if apart else sizes.max(initial=1e-30)
+    return float((np.abs(a - b) / np.maximum(scale, 1e-30)).max(initial=0))
 
 
 def tolerance(info: ModelInfo) -> float:

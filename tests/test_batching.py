@@ -8,6 +8,7 @@ from support import save_onnx
 from farm import BadInput, Farm, ModelError
 from farm.config import load_config
 from farm.errors import SetupError
+from farm.samples import difference
 from farm.supervisor.oneshot import load_once
 
 ROWS = "(float[n, 4] x) => (float[n, 4] y)"
@@ -24,6 +25,8 @@ CONSTANTS = {
     "back": [-1],
     "end": [-(1 << 40)],
     "sixteen": [-1, 16],
+    "two": np.int64(2),
+    "half": np.float32(0.5),
     "tiny": np.float32(1e-6),
     "fifty": np.float32(50),
     "huge": np.float32(1e12),
@@ -242,10 +245,26 @@ def test_padded_requests_share_batches_and_are_trimmed_back(zoo):
             "changes output 'y'",
         ),
         (f"{LENGTHS} {{ {MEAN} y = Sub(x, m) }}", {"padding": {"fill": {"x": 0}, "buckets": [8]}}, "needs batching"),
+        (
+            f"{LENGTHS} {{ s = Softmax(x) c = Greater(x, half) big = Neg(huge) y = Where(c, big, s) }}",
+            {"padding": {"fill": {"x": 0}, "buckets": [8]}},
+            "changes output 'y'",
+        ),
+        (
+            "(int64[n, t] ids) => (int64[n, 1] y) { low = ReduceMin<axes=[1]>(ids) y = Div(low, two) }",
+            {"padding": {"fill": {"ids": 0}, "buckets": [8]}},
+            "changes output 'y'",
+        ),
         (MODELS["total"][0], {"batching": "on"}, "cannot work, because output 'y' has no batch axis"),
     ],
-    ids=["mask", "unfilled", "unknown input", "softmax", "maximum", "mixed rows", "forced"],
+    ids=["mask", "unfilled", "unknown input", "softmax", "maximum", "mixed rows", "masked scores", "labels", "forced"],
 )
 def test_a_setting_that_would_change_answers_is_refused(tmp_path, graph, settings, message):
     with pytest.raises(SetupError, match=message):
         list(load_once(load_config([write(tmp_path, "m", graph)], None, {"gpus": "none", **settings}), print))
+
+
+def test_a_masked_score_hides_no_error_beside_it():
+    assert difference(np.float32([-1e9, 2, 1]), np.float32([-1e9, 2, 1.5])) == 0.25
+    assert difference(np.float32([-1e9, -5e8, 0]), np.float32([-1e9, -4e8, 0])) == pytest.approx(0.1)
+    assert difference(np.float32([-2e4, 1e4]), np.float32([-2e4, 1.1e4])) == pytest.approx(0.05)

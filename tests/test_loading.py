@@ -62,6 +62,8 @@ def broken():
     save_external(1)
     Path("split/weights.bin").unlink()
     Path("app.py").write_text("def predict(x): return x\nclass Model:\n    def __init__(self): 1 / 0")
+    Path("package").mkdir()
+    Path("package/inner.py").write_text("from .other import f")
     Path("syntax.py").write_text("def f(:")
     Path("script.py").write_text("raise SystemExit(0)")
     Path("vast.toml").write_text('[models.a]\npath = "good.onnx"\nmax_queue_mb = 99999999999999')
@@ -83,6 +85,7 @@ def broken():
         ("app.py:predcit", "named 'predcit'", "Did you mean 'predict'"),
         ("app.py:Model", "ZeroDivisionError: division by zero at line 3", "Fix that"),
         ("syntax.py:f", "SyntaxError", "Fix that"),
+        ("package/inner.py:f", "relative import", "a file beside package/"),
         ("script.py:f", "SystemExit", "Fix that"),
         ("quits.py:f", "exited with status 0 while loading quits", "check the model"),
         ("good.onnx --shape y=1x4:2x4", "`shapes` names 'y'", "inputs are ['x']"),

@@ -25,6 +25,13 @@ def arrays(x, scale=2):
 
 def text(words: str): return words.upper(), len(words)
 def raw(data: bytes): return data[::-1]
+def listed(words: List[str], note: str | None = None, either: str | list[str] = ""): return repr((words, note, either))
+def positional(a, b=1, c=2, /): return a + 10 * b + 100 * c
+
+class Module:
+    def __call__(self, *arguments, **named): return self.forward(*arguments, **named)
+    def forward(self, x): return x + 1
+
 def anything(**inputs): return sorted(inputs)
 def declared(x): return x / 2
 def nothing(x): return None
@@ -76,7 +83,7 @@ def impatient(path: str):
         Path(path + ".gave-up").touch()
         raise
 """
-NAMES = "arrays text raw anything declared nothing lost circle fails Counts Batched lengths forgetful middle outer awaits gate impatient"  # noqa: E501
+NAMES = "arrays text raw listed positional Module anything declared nothing lost circle fails Counts Batched lengths forgetful middle outer awaits gate impatient"  # noqa: E501
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +110,15 @@ def test_a_model_takes_arrays_text_or_bytes(client):
     assert client.infer("größe\0", "text") == {"output_0": "GRÖSSE\0", "output_1": 6}
     assert client.infer(b"\0ab" * 100_000, "raw") == b"ba\0" * 100_000
     assert client.infer({"b": 1, "a": "text"}, "anything") == ["a", "b"]
+
+
+def test_a_parameter_gets_what_its_signature_says(client):
+    given = {"words": b"one", "note": [b"two"], "either": ["three"]}
+    assert client.infer(given, "listed") == repr((["one"], "two", ["three"]))
+    with pytest.raises(BadInput, match="got 2 strings, and the model takes one"):
+        client.infer(["a", "b"], "text")
+    assert client.infer({"a": 5, "c": 3}, "positional") == 315
+    assert client.infer(1, "Module") == 2
 
 
 def test_declared_tensors_are_checked_and_cast(client):

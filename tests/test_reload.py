@@ -1,6 +1,7 @@
 """Changing a farm while it serves."""
 
 import contextlib
+import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -102,7 +103,8 @@ def test_the_commands_add_remove_and_scale(up):
             pids = worker_pids(client)
             assert run_farm("reload").returncode == 0 and worker_pids(client) == pids
             Path("farm.toml").write_text(CONFIG + '[models.other]\npath = "other.onnx"')
-            assert "other  (version" in run_farm("reload").stdout
+            report = run_farm("reload").stdout
+            assert "other  (version" in report and "Unchanged: add\n" in report
             assert client.infer([0] * 4, "other")[0] == 2
         Path("farm.toml").write_text('gpus = "none"\n[models.other]\npath = "other.onnx"')
         assert run_farm("reload").returncode == 0
@@ -128,6 +130,21 @@ def test_a_python_model_reloads_with_the_modules_and_files_that_it_names(serve, 
     Path("unrelated.py").write_text("pass")
     farm.reload()
     assert worker_pids(client) == pids
+
+
+def test_a_reload_sees_weights_behind_a_link_though_their_size_and_time_are_the_same(serve, python_file):
+    for folder, value in (("first", "1"), ("second", "2")):
+        Path(folder).mkdir()
+        Path(folder, "k").write_text(value)
+        os.utime(f"{folder}/k", (0, 0))
+    Path("weights").mkdir()
+    Path("weights/current").symlink_to("../first")
+    farm = serve(python_file("K = int(open('weights/current/k').read())\ndef model(): return K"))
+    assert farm.client().infer({}) == 1
+    Path("weights/current").unlink()
+    Path("weights/current").symlink_to("../second")
+    farm.reload()
+    assert farm.client().infer({}) == 2
 
 
 def test_new_workers_import_the_modules_that_their_siblings_did(serve, python_file):

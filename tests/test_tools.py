@@ -64,6 +64,29 @@ def test_infer_mirrors_a_folder_and_goes_on_past_bad_files(served):
         np.testing.assert_array_equal(np.load(f"in/out/{name}.npy"), np.float32(2 * array), strict=True)
 
 
+def test_infer_follows_links_reports_broken_ones_and_skips_hidden_folders(served):
+    for folder in ("store", "in/.cache"):
+        Path(folder).mkdir(parents=True)
+        np.save(f"{folder}/x.npy", np.ones(4))
+    for link, target in (("linked", "../store"), ("circle", "."), ("gone.npy", "nowhere")):
+        Path("in", link).symlink_to(target)
+    result = served("in", "-o", "out", "-m", "double")
+    assert "1 of 2 files failed" in result.stderr and "in/gone.npy" in result.stderr
+    assert list(Path("out").rglob("*.npy")) == [Path("out/linked/x.npy")]
+
+
+def test_infer_saves_no_text_that_numpy_would_cut_short(serve, python_file):
+    farm = serve(python_file("def model(x): return [b'a', b'b\\0']"))
+    np.save("x.npy", 1)
+    result = run_farm("infer", "x.npy", "-o", "y.npy", "--address", farm.address)
+    assert result.returncode == 1 and "ends in a zero byte" in result.stderr and not Path("y.npy").exists()
+
+
+def test_inspect_gives_json_alone_whatever_a_model_prints(python_file):
+    result = run_farm("inspect", python_file("print('hello')\ndef model(x): return x"), "--json")
+    assert json.loads(result.stdout)["models"][0]["name"] == "model" and "hello" in result.stderr
+
+
 def test_infer_takes_and_gives_named_arrays(served):
     np.savez("x.npz", a=np.full((2, 4), 5), b=np.ones((2, 4)))
     assert served("x.npz", "-m", "pair", "-o", "y.npz").returncode == 0

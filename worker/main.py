@@ -34,6 +34,8 @@ class _Loaded:
 
 def main(supervisor: Channel, setup: Message) -> None:
     assignment = msgspec.convert(setup["assignment"], Assignment)
+    if setup["task"] != "serve":
+        os.dup2(2, 1)  # what a model prints must not land in the command's JSON
     # The driver frees what a process held on the GPU. Tearing down a broken context ourselves would complain or abort.
     leave = _exit_soon if assignment.gpu is None else os._exit
     try:

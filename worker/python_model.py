@@ -1,6 +1,5 @@
 """The back end for Python models: `file.py:name`, a function or a class."""
 
-import inspect
 import sys
 import traceback
 import types
@@ -14,10 +13,10 @@ from farm.config import Declared
 from farm.errors import BadInput, DeadlineExceeded, ModelError, Overloaded, SetupError, UnknownModel, WorkerLost
 from farm.spec import UNBOUNDED, Source, TensorSpec, Verdict
 from farm.tensors import Array
+from farm.worker.python_parameters import Parameters
 from farm.worker.python_source import load, summary
 from farm.worker.runner import Columns, Finished, Flight, Outputs
 
-_ANNOTATED = {"str": "str", "list[str]": "str", "bytes": "bytes", "list[bytes]": "bytes"}
 # Raised by a model or by the models that it calls, these tell its caller what to do.
 _PASSED_ON = (BadInput, DeadlineExceeded, ModelError, Overloaded, WorkerLost)
 
@@ -29,13 +28,8 @@ class PythonRunner:
         config = source.config
         self._call = load(source)
         self._loop: Any = None
-        parameters = list(inspect.signature(self._call).parameters.values())
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._positional = [p.name for p in named if p.kind is p.POSITIONAL_ONLY]
-        inputs = {
-            p.name: TensorSpec(p.name, _text_type(p.annotation), optional=p.default is not p.empty) for p in named
-        }
-        any_inputs = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._parameters = Parameters(self._call)
+        inputs, any_inputs = dict(self._parameters.specs), self._parameters.any_names
         for name, declared in config.inputs.items():
             if name not in inputs and not any_inputs:
                 raise SetupError(f"`inputs` names {name!r}, but the model's parameters are {list(inputs)}")
@@ -48,6 +42,7 @@ class PythonRunner:
         reason = "the model asks for it" if asks else "a Python model is batched only if it asks (batching = True)"
         info.adopt(Verdict(asks, reason, [spec.name for spec in outputs if spec.shape and spec.shape[0] in (-1, 1)]))
         if asks:
+            self._parameters.listed.clear()  # a batch is always a list
             info.profiles = [{"": ((1,), (config.max_batch or UNBOUNDED,))}]
 
     def round_rows(self, columns: Columns, rows: int) -> int:
@@ -60,8 +55,7 @@ class PythonRunner:
         """A class warms itself in `__init__`. We never call user code with inputs of our own."""
 
     def _run(self, inputs: dict[str, Array]) -> Outputs:
-        values = dict(zip(inputs, map(tensors.to_value, inputs.values())))
-        positional = [values.pop(name) for name in self._positional if name in values] if self._positional else ()
+        positional, values = self._parameters.bind(inputs)
         try:
             result = self._call(*positional, **values)
             if isinstance(result, types.CoroutineType):
@@ -96,10 +90,6 @@ class PythonRunner:
 
         self._loop = self._loop or asyncio.new_event_loop()
         return self._loop.run_until_complete(coroutine)
-
-
-def _text_type(annotation: Any) -> str | None:
-    return _ANNOTATED.get(annotation.__name__ if annotation in (str, bytes) else str(annotation))
 
 
 def _declared(name: str, declared: Declared, optional: bool) -> TensorSpec:

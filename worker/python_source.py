@@ -28,8 +28,11 @@ def load(source: Source) -> Any:
     except BaseException as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         where = f" at line {frames[-1].lineno}" if frames else ""
-        waited = isinstance(error, DeadlineExceeded)
-        cure = "Other models answer only once all are set up: call them per request" if waited else "Fix that"
+        cure = "Fix that"
+        if isinstance(error, DeadlineExceeded):
+            cure = "Other models answer only once all are set up: call them per request"
+        elif isinstance(error, ImportError) and (error.name == file.parent.name or "relative import" in str(error)):
+            cure = f"It runs as a script, so serve a file beside {file.parent.name}/ that imports {name} from it"
         raise SetupError(f"{path} raised {summary(error)}{where} while it was set up. {cure}") from None
     if not callable(model):
         defined = [

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import numpy as np
 
-from farm import FarmClient, Pending, samples
+from farm import FarmClient, Pending, folders, samples
 from farm.cli import describe, options, progress
 from farm.errors import BadInput, FarmError, Unavailable, UnknownModel, did_you_mean
 from farm.spec import ModelInfo
@@ -117,8 +117,9 @@ def _search(given: Path, out: Path | None, raw: bool) -> list[Path]:
     inside = out is not None and given.resolve() in out.resolve().parents  # it holds the answers of earlier runs
     return [
         file
-        for file in sorted(given.rglob("*"))
-        if file.is_file() and not file.name.startswith(".") and (raw or file.suffix.lower() in _ARRAYS)
+        for file in folders.walk(given, hidden=False)
+        # A broken link, or a folder that cannot be read, stays in to be reported.
+        if file.is_dir() or ((raw or file.suffix.lower() in _ARRAYS) and (file.is_file() or not file.exists()))
         if not (inside and out is not None and file.resolve().is_relative_to(out.resolve()))
     ]
 
@@ -187,6 +188,8 @@ def _save(target: Path, outputs: Mapping[str, Any]) -> None:
         raise BadInput(f"a .npy file holds one array, and the model gave {list(outputs)}. Use .npz, or --only")
     # numpy's own bytes type would drop trailing zeros.
     arrays = {k: np.frombuffer(v, np.uint8) if isinstance(v, bytes) else np.asarray(v) for k, v in outputs.items()}
+    if cut := [k for k, v in outputs.items() if arrays[k].dtype.kind in "SU" and arrays[k].tolist() != v]:
+        raise BadInput(f"a string of {cut[0]!r} ends in a zero byte, which {target.suffix} would drop. Return uint8")
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.partial")
     try:

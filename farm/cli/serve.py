@@ -96,7 +96,10 @@ def reload(address: str | None) -> None:
     """Apply changed config and model files, dropping no request."""
     with Progress() as progress:
         roster = control.command(address, {"command": "reload"}, progress.note)
-    click.echo("\n".join([*map(describe.model, describe.infos(roster)), "", describe.devices(roster["workers"])]))
+    infos = describe.infos(roster)
+    click.echo("\n".join([*map(describe.model, infos), "", describe.devices(roster["workers"])]))
+    if unchanged := [info.name for info in infos if info.key in roster.get("before", ())]:
+        click.echo(f"Unchanged: {', '.join(unchanged)}")
 
 
 @click.command()

@@ -18,12 +18,14 @@ from typing import Any
 
 import msgspec
 
+from farm import folders
 from farm.config import ModelConfig, split_callable
 from farm.errors import SetupError, did_you_mean
 from farm.spec import Source
 
 _KINDS = {".onnx": "onnx", ".engine": "plan", ".plan": "plan", ".trt": "plan", ".py": "python"}
 _MAX_COMPANIONS = 10_000  # files to look at in one folder
+_GLANCE_BYTES = 16 << 10  # read from the middle of each
 
 
 def snapshot(name: str, config: ModelConfig, folder: Path) -> Source:
@@ -93,17 +95,18 @@ def _absorb_companions(file: Path, digest: Any) -> dict[Path, bytes]:
     for path in found:  # grows as modules name others
         with contextlib.suppress(OSError):  # such as a log that has just been rotated
             if path.is_dir():
-                found += sorted(
-                    other for other in itertools.islice(path.rglob("*"), _MAX_COMPANIONS) if other.is_file()
-                )
+                found += filter(os.path.isfile, itertools.islice(folders.walk(path, hidden=True), _MAX_COMPANIONS))
             elif path.suffix == ".py":
                 modules[path] = code = path.read_bytes()
                 digest.update(code)
                 words = {os.fsdecode(word) for pattern in (rb"\w+", rb"[^'\"/]+") for word in re.findall(pattern, code)}
                 found += [other for word in sorted(words & beside.keys()) for other in beside.pop(word)]
-            elif path.suffix != ".pyc":
+            elif path.suffix != ".pyc" and path.is_file():
                 status = path.stat()
                 digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+                with open(path, "rb") as stream:  # some builds and downloads give every file the same time
+                    stream.seek(max(0, status.st_size - _GLANCE_BYTES) // 2)
+                    digest.update(stream.read(_GLANCE_BYTES))
     return modules
 
 

@@ -52,6 +52,7 @@ class Supervisor:
         self._stops = 0
         self._stop_by: float | None = None
         self._roster: Message = {}
+        self._before: list[str] = []  # the versions that served when the latest change began
         self._serial = 0
         self._told: object = None  # the broker that has the roster
         self._note = ""
@@ -121,7 +122,7 @@ class Supervisor:
         if self._candidate and self._is_ready(self._candidate):
             self._promote(self._candidate)
         if self._candidate is None and self._listener and crew.applied == self._serial and self._told_is_current():
-            self._listener({"ready": self._roster})
+            self._listener({"ready": {**self._roster, "before": self._before}})
             self._listener = None
         while self._listener is None and self._commands:
             self._begin(*self._commands.popleft())
@@ -163,6 +164,7 @@ class Supervisor:
     def _begin(self, command: Message, channel: Channel) -> None:
         assert self._serving is not None
         self._listener, self._asker, self._note = channel.send, channel, ""
+        self._before = [source.key for source in self._serving.sources.values()]
         try:
             if command.get("command") == "scale":
                 if type(procs := command.get("procs")) is not int or not 1 <= procs <= MAX_SCALE:
