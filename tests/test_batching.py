@@ -26,7 +26,6 @@ CONSTANTS = {
     "end": [-(1 << 40)],
     "sixteen": [-1, 16],
     "two": np.int64(2),
-    "half": np.float32(0.5),
     "tiny": np.float32(1e-6),
     "fifty": np.float32(50),
     "huge": np.float32(1e12),
@@ -246,7 +245,8 @@ def test_padded_requests_share_batches_and_are_trimmed_back(zoo):
         ),
         (f"{LENGTHS} {{ {MEAN} y = Sub(x, m) }}", {"padding": {"fill": {"x": 0}, "buckets": [8]}}, "needs batching"),
         (
-            f"{LENGTHS} {{ s = Softmax(x) c = Greater(x, half) big = Neg(huge) y = Where(c, big, s) }}",
+            """(float[n, t] x) => (float[n, t, 2] y) {
+                s = Softmax(x) a = Unsqueeze(s, back) b = Sub(a, huge) y = Concat<axis=2>(a, b) }""",
             {"padding": {"fill": {"x": 0}, "buckets": [8]}},
             "changes output 'y'",
         ),

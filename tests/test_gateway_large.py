@@ -4,6 +4,7 @@ import json
 import queue
 import socket
 import ssl
+import time
 from contextlib import ExitStack
 from http.client import HTTPResponse
 
@@ -101,6 +102,7 @@ def test_a_drain_delivers_the_end_of_a_reply_over_tls(up, python_file, tmp_path)
         reply = HTTPResponse(caller)
         reply.begin()
         farm.process.terminate()
-        size = reply.length
-        assert sum(map(len, iter(lambda: reply.read(4096), b""))) == size > LARGE
+        while reply.length:
+            assert reply.read(1 << 16)
+            time.sleep(0.003)  # a slow link
         assert farm.process.wait(60) == 0
