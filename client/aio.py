@@ -75,19 +75,12 @@ class _LoopDriver:
     async def wait_for_room(self, call: Call) -> None:
         """However long the line is, but not while it stands still for the call's whole timeout."""
         loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            if (left := max(self._moved_at - call.created, 0) + call.deadline - monotonic()) > 0:
-                timer = loop.call_later(left, check)
-            elif not turn.done():
-                turn.set_exception(call.found_no_room())
-
         while not self.session.has_room() and not self.closed:
+            if (left := max(self._moved_at - call.created, 0) + call.deadline - monotonic()) <= 0:
+                raise call.found_no_room()
             self._turnstile.append(turn := loop.create_future())
             self._step_soon()
-            timer = loop.call_later(call.deadline - call.created, check)
+            timer = loop.call_later(left, _wake, turn)
             try:
                 await turn
             finally:
@@ -162,6 +155,11 @@ class _LoopDriver:
                 self._moved_at = monotonic()
                 turn.set_result(None)
             self._step_soon()  # also after a cancelled turn, or those behind it would wait for ever
+
+
+def _wake(turn: asyncio.Future[None]) -> None:
+    if not turn.done():
+        turn.set_result(None)
 
 
 class AsyncFarmClient:

@@ -1,11 +1,13 @@
 """One request as the client keeps it, and the future that its caller holds."""
 
+import math
 import queue
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from farm import caller
 from farm.client.arena import Slot
 from farm.client.rooms import Guess
 from farm.client.threads import Condition
@@ -62,10 +64,10 @@ class Call:
         self.deadline = now + timeout
 
     def restart(self) -> None:
-        """Waiting for room in the client's window does not use up a timeout."""
+        """Waiting for room in the client's window does not use up a timeout, though it cannot put off a pipeline's."""
         waited = time.monotonic() - self.created
         self.created += waited
-        self.deadline += waited
+        self.deadline = min(self.deadline + waited, caller.deadline or math.inf)
 
     def found_no_room(self) -> DeadlineExceeded:
         return DeadlineExceeded(

@@ -264,6 +264,15 @@ def test_a_setting_that_would_change_answers_is_refused(tmp_path, graph, setting
         list(load_once(load_config([write(tmp_path, "m", graph)], None, {"gpus": "none", **settings}), print))
 
 
+def test_a_rule_that_pads_with_the_token_1_is_accepted_for_a_model_that_masks_it(tmp_path):
+    graph = """(int64[n, t] ids) => (float[n, 1] y, bool[n, 1] label) {
+        pad = Equal(ids, one) real = Not(pad) mask = Cast<to=1>(real) f = Cast<to=1>(ids) kept = Mul(f, mask)
+        sum = ReduceSum(kept, second) count = ReduceSum(mask, second) y = Div(sum, count) label = Less(y, fifty) }"""
+    settings = {"gpus": "none", "batching": "on", "padding": {"fill": {"ids": 1}, "buckets": [4, 16]}}
+    (report,) = load_once(load_config([write(tmp_path, "m", graph)], None, settings), print)
+    assert report["models"][0]["padding"]["fill"] == {"ids": 1}
+
+
 def test_a_masked_score_hides_no_error_beside_it():
     assert difference(np.float32([-1e9, 2, 1]), np.float32([-1e9, 2, 1.5])) == 0.25
     assert difference(np.float32([-1e9, -5e8, 0]), np.float32([-1e9, -4e8, 0])) == pytest.approx(0.1)

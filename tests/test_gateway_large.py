@@ -1,5 +1,6 @@
 """Large requests and replies: the gateway delivers them whole, and then lets go of them."""
 
+import asyncio
 import json
 import queue
 import socket
@@ -22,6 +23,12 @@ from tritonclient.utils import InferenceServerException
 
 ONES = "import numpy\ndef model(x): return numpy.ones(int(x[0]), 'u1')"
 LARGE = 40 << 20
+
+
+def ones(count):
+    request = service_pb2.ModelInferRequest(model_name="model", raw_input_contents=[np.int64([count]).tobytes()])
+    request.inputs.add(name="x", datatype="INT64", shape=[1])
+    return request
 
 
 @pytest.fixture
@@ -71,9 +78,7 @@ def test_failed_grpc_calls_keep_no_requests(farm, growth):
 
 
 def test_a_stream_of_large_replies_is_read_only_a_little_ahead_of_its_caller(farm):
-    request = service_pb2.ModelInferRequest(model_name="model", raw_input_contents=[np.int64([8 << 20]).tobytes()])
-    request.inputs.add(name="x", datatype="INT64", shape=[1])
-    client = farm.client()
+    request, client = ones(8 << 20), farm.client()
     with grpc.insecure_channel(f"127.0.0.1:{port_of(farm, 'gRPC')}", [("grpc.max_receive_message_length", -1)]) as line:
         replies = service_pb2_grpc.GRPCInferenceServiceStub(line).ModelStreamInfer(iter([request] * 100))
         count = 0
@@ -82,6 +87,21 @@ def test_a_stream_of_large_replies_is_read_only_a_little_ahead_of_its_caller(far
             assert len(reply.infer_response.raw_output_contents[0]) == 8 << 20
             assert client.status()["models"][0]["outstanding"] <= 40
     assert count == 100
+
+
+def test_a_stream_may_be_written_in_full_before_it_is_read(farm):
+    request = ones(1 << 20)
+    request.parameters["ballast"].string_param = "x" * (1 << 20)
+
+    async def main():
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port_of(farm, 'gRPC')}") as line:
+            call = service_pb2_grpc.GRPCInferenceServiceStub(line).ModelStreamInfer(timeout=120)
+            for _ in range(100):
+                await call.write(request)
+            await call.done_writing()
+            return [len(reply.infer_response.raw_output_contents[0]) async for reply in call]
+
+    assert asyncio.run(main()) == [1 << 20] * 100
 
 
 def test_a_drain_delivers_the_end_of_a_reply_over_tls(up, python_file, tmp_path):

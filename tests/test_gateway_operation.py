@@ -144,6 +144,23 @@ def test_a_full_queue_is_429_and_dead_gateways_are_replaced(serve, python_file, 
         assert triton.is_server_ready()
 
 
+def test_a_grpc_retry_policy_applies_to_a_refusal(serve, python_file):
+    source = """
+        import itertools, farm
+        calls = itertools.count(1)
+        def model(x):
+            if next(calls) % 3:
+                raise farm.Overloaded("busy")
+            return x
+    """
+    waits = {"initialBackoff": "0.01s", "maxBackoff": "0.01s", "backoffMultiplier": 1}
+    policy = {"maxAttempts": 3, "retryableStatusCodes": ["RESOURCE_EXHAUSTED"], **waits}
+    options = [("grpc.service_config", json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": policy}]}))]
+    port = port_of(serve(python_file(source), grpc=0), "gRPC")
+    with triton_grpc.InferenceServerClient(f"127.0.0.1:{port}", channel_args=options) as triton:
+        assert (triton.infer("model", inputs(triton_grpc, x=X)).as_numpy("output") == X).all()
+
+
 def test_a_drain_answers_what_was_accepted_and_waits_for_no_idle_caller(up, python_file, tmp_path):
     (tmp_path / "slow.toml").write_text("drain_seconds = 600\ngateway_procs = 1")
     http, rpc, gate = free_port(), free_port(), tmp_path / "gate"

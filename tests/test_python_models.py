@@ -30,6 +30,7 @@ def positional(a, b=1, c=2, /): return a + 10 * b + 100 * c
 
 class Module:
     def __call__(self, *arguments, **named): return self.forward(*arguments, **named)
+    __call__.__module__ = "torch.nn.modules.module"
     def forward(self, x): return x + 1
 
 def anything(**inputs): return sorted(inputs)

@@ -1,7 +1,8 @@
 """The load-time proof that a padding rule leaves answers unchanged."""
 
-import contextlib
+import itertools
 import re
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,11 +10,10 @@ import numpy as np
 from farm.config import Padding
 from farm.errors import SetupError
 from farm.samples import Arrays, difference
-from farm.tensors import Array
 from farm.worker.padding import pad_axis, trim_axes
-from farm.worker.trials import Trials
+from farm.worker.trials import Trials, pick
 
-_ROWS_FOR_LABELS = 32  # one label may come out right by luck
+_LABEL_ROWS, _LABEL_SECONDS = 32, 2.0  # at each length, since one label may come out right by luck
 
 
 def check_padding(trials: Trials, rule: Padding) -> dict[str, tuple[int, ...]]:
@@ -28,43 +28,66 @@ def check_padding(trials: Trials, rule: Padding) -> dict[str, tuple[int, ...]]:
     least, most = max(1, ranges[0][0][rule.axis]), max(high[rule.axis] for _, high in ranges)
     if max(rule.buckets) > most:
         raise SetupError(f"the padding bucket {max(rule.buckets)} is longer than the model's limit of {most}")
-    axes: dict[str, tuple[int, ...]] = {}
-    failure = "no bucket is longer than the shortest input"
+    comparison = _Comparison(trials, rule, free)
+    labels = any(not str(spec.dtype).startswith("float") for spec in info.outputs)
     for length, bucket in _lengths(sorted(rule.buckets), least):
+        until = time.monotonic() + _LABEL_SECONDS
+        for rows in itertools.islice(_rows(trials, length), _LABEL_ROWS if labels else 1):
+            for case in _variants(trials, rule, free, length, rows):
+                comparison.add(case, length, bucket)
+            if time.monotonic() > until:
+                break
+    return comparison.conclude()
+
+
+class _Comparison:
+    def __init__(self, trials: Trials, rule: Padding, free: list[str]) -> None:
+        self._trials, self._rule, self._free = trials, rule, free
+        self._axes: dict[str, tuple[int, ...]] = {}
+        self._flips: dict[str, list[tuple[float, int, int]]] = {}  # the share of labels that changed, and the lengths
+        self._failure = "no bucket is longer than the shortest input"
+
+    def add(self, rows: Arrays, length: int, bucket: int) -> None:
+        trials, axis, fill = self._trials, self._rule.axis, self._rule.fill
+        if all((rows[name] == value).all() for name, value in fill.items()):
+            return  # nothing but padding, which a model may rightly make nothing of
         try:
-            cases = [(rows, trials.run(rows)) for rows in _inputs(trials, rule, free, length)]
+            plain = trials.run(rows)
         except Exception as error:
-            failure = f"the model fails on its test inputs ({str(error)[:300]})"
-            continue
-        for rows, plain in cases:
-            try:
-                longer = trials.run(
-                    {k: pad_axis(v, rule.axis, bucket, rule.fill[k]) if k in rule.fill else v for k, v in rows.items()}
-                )
-            except Exception as error:
-                raise SetupError(
-                    f"the padding rule is refused: the model fails when length {length} is padded to {bucket} "
-                    f"({str(error)[:300]}). Give each of {free} a fill value that it takes, or shorter buckets"
-                ) from None
-            for output, short in plain.items():
-                sizes = enumerate(zip(short.shape, longer[output].shape))
-                found = axes.setdefault(output, tuple(axis for axis, pair in sizes if pair == (length, bucket)))
-                if (off := _change(short, trim_axes(longer[output], found, length))) > trials.tolerance:
-                    amount = f" (by {off:.2g} of its largest value)" if short.dtype.kind == "f" and off < np.inf else ""
-                    raise SetupError(
-                        f"the padding rule is refused: padding length {length} to {bucket} changes output "
-                        f"{output!r}{amount}. Check the fills (a mask's is 0), or remove the rule"
-                    )
-    if not axes:
-        raise SetupError(f"the padding rule cannot be checked: {failure}. Give a `sample`, or remove the rule")
-    return axes
+            self._failure = f"the model fails on its test inputs ({str(error)[:300]})"
+            return
+        try:
+            longer = trials.run({k: pad_axis(v, axis, bucket, fill[k]) if k in fill else v for k, v in rows.items()})
+        except Exception as error:
+            raise SetupError(
+                f"the padding rule is refused: the model fails when length {length} is padded to {bucket} "
+                f"({str(error)[:300]}). Give each of {self._free} a fill value that it takes, or shorter buckets"
+            ) from None
+        for output, short in plain.items():
+            sizes = enumerate(zip(short.shape, longer[output].shape))
+            grown = self._axes.setdefault(output, tuple(axis for axis, pair in sizes if pair == (length, bucket)))
+            trimmed = trim_axes(longer[output], grown, length)
+            if short.dtype.kind != "f" and short.shape == trimmed.shape and short.size:
+                self._flips.setdefault(output, []).append((float(np.mean(short != trimmed)), length, bucket))
+            elif (off := difference(short, trimmed)) > trials.tolerance:
+                raise _refusal(output, length, bucket, f" (by {off:.2g} of its largest value)" if off < np.inf else "")
+
+    def conclude(self) -> dict[str, tuple[int, ...]]:
+        if not self._axes:
+            raise SetupError(
+                f"the padding rule cannot be checked: {self._failure}. Give a `sample`, or remove the rule"
+            )
+        for output, flips in self._flips.items():
+            if np.mean([share for share, *_ in flips]) > self._trials.tolerance:  # rounding may tip a rare near tie
+                raise _refusal(output, *max(flips)[1:], "")
+        return self._axes
 
 
-def _change(plain: Array, padded: Array) -> float:
-    """For labels, the share that differ: among so many, rounding may tip a near tie."""
-    if plain.dtype.kind == "f" or plain.shape != padded.shape or not plain.size:
-        return difference(plain, padded)
-    return float(np.mean(plain != padded))
+def _refusal(output: str, length: int, bucket: int, amount: str) -> SetupError:
+    return SetupError(
+        f"the padding rule is refused: padding length {length} to {bucket} changes output {output!r}{amount}. "
+        "Check the fills (a mask's is 0), give real inputs as `sample`, or remove the rule"
+    )
 
 
 def _lengths(buckets: list[int], least: int) -> list[tuple[int, int]]:
@@ -74,19 +97,20 @@ def _lengths(buckets: list[int], least: int) -> list[tuple[int, int]]:
     return sorted({(max(length, least), bucket) for length, bucket in pairs if max(length, least) < bucket})
 
 
-def _inputs(trials: Trials, rule: Padding, free: list[str], length: int) -> Iterator[Arrays]:
-    labels = any(not str(spec.dtype).startswith("float") for spec in trials.info.outputs)
-    rows = trials.rows(min(_ROWS_FOR_LABELS, trials.info.max_batch) if labels else 1, length)
+def _rows(trials: Trials, length: int) -> Iterator[Arrays]:
+    if trials.sample:
+        return (pick(trials.sample, [index]) for index in range(min(map(len, trials.sample.values()))))
+    return (pick(trials.rows(1, length), [0]) for _ in itertools.count())
+
+
+def _variants(trials: Trials, rule: Padding, free: list[str], length: int, rows: Arrays) -> Iterator[Arrays]:
     rows = {k: v.take(np.arange(length), rule.axis, mode="wrap") if k in free else v for k, v in rows.items()}
     yield rows
-    # A fill of 0 hides from a maximum over positive values, and only over those. A mask has no negative values.
-    if floats := [name for name in rule.fill if rows[name].dtype.kind == "f" and "mask" not in name.lower()]:
+    values = {name: rows[name].dtype.kind for name in rule.fill if "mask" not in name.lower()}
+    # A fill of 0 hides from a maximum over positive values, and only over those.
+    if floats := [name for name, kind in values.items() if kind == "f"]:
         yield {**rows, **{name: -abs(rows[name]) for name in floats}}
-    # Made-up integers are 0 and 1, and a 0 may be just what the rule pads with.
-    integers = [name for name in rule.fill if rows[name].dtype.kind in "iu"]
-    for name in integers:
-        if not trials.sample and "mask" not in name.lower() and (len(integers) == 1 or re.search("ids|tokens", name)):
-            words = {**rows, name: trials.rng.integers(1, 32, rows[name].shape).astype(rows[name].dtype)}
-            with contextlib.suppress(Exception):  # its vocabulary may be smaller
-                trials.run(words)
-                yield words
+    # Made-up integers are 0 and 1, either of which may be just what the rule pads with.
+    for name, kind in values.items() if not trials.sample else ():
+        if kind in "iu" and (len(rule.fill) == 1 or re.search("ids|tokens", name)):
+            yield {**rows, name: trials.rng.integers(2, 32, rows[name].shape).astype(rows[name].dtype)}

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Callable
 from typing import Any
 
 from farm import tensors
@@ -15,10 +14,10 @@ _FILLER = {"class", "typing", "collections", "abc", "Optional", "Union", "None",
 
 
 class Parameters:
-    def __init__(self, call: Callable[..., Any]) -> None:
-        parameters, named = _read(call)
-        if not named and callable(forward := getattr(call, "forward", None)):  # a PyTorch module passes all on
-            parameters, named = _read(forward)
+    def __init__(self, call: Any) -> None:
+        by_pytorch = getattr(call.__call__, "__module__", "") == "torch.nn.modules.module"
+        parameters = inspect.signature(call.forward if by_pytorch else call).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self.any_names = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.specs: dict[str, TensorSpec] = {}
         self.listed: dict[str, bool] = {}  # text parameters that take only a list, or only one string
@@ -42,16 +41,11 @@ class Parameters:
         return [values.pop(*entry) for entry in self._positional] if self._positional else [], values
 
 
-def _read(call: Callable[..., Any]) -> tuple[list[inspect.Parameter], list[inspect.Parameter]]:
-    """All its parameters, and those with a name of their own."""
-    parameters = list(inspect.signature(call).parameters.values())
-    return parameters, [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-
-
 def _text_type(annotation: Any) -> tuple[str | None, bool | None]:
     """`str` or `bytes`, and whether in a list; None for either. By its words, since an annotation may be a string."""
     words = [word for word in re.findall(r"\w+", str(annotation)) if word not in _FILLER]
     kinds = [word for word in words if word not in _LISTS]
     if set(kinds) not in ({"str"}, {"bytes"}):
         return None, None
-    return kinds[0], len(words) > 1 if len(kinds) == 1 else None
+    either = len(kinds) > 1
+    return kinds[0], None if either else not _LISTS.isdisjoint(words)

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.json_format import ParseDict
@@ -32,17 +32,24 @@ Context = Any  # grpc.aio.ServicerContext
 Turn = tuple[str, tuple[relay.Inference, asyncio.Future[Any]] | Exception]
 
 
-class _Window(asyncio.Semaphore):
+class _Window:
     """The requests read from one stream and not yet answered. It bounds what a caller who stops reading leaves here."""
 
-    _width = _FIRST_WINDOW
+    def __init__(self) -> None:
+        self.places = asyncio.Semaphore(_FIRST_WINDOW)
+        self._width = self._wanted = _FIRST_WINDOW
 
-    def move(self, reply_bytes: int) -> None:
-        wanted = min(_WINDOW_BYTES // reply_bytes + 2, _WIDEST_WINDOW)
-        step = (wanted > self._width) - (wanted < self._width)
-        self._width += step
-        for _ in range(1 + step):
-            self.release()
+    def fit(self, reply_bytes: int) -> None:
+        self._wanted = min(_WINDOW_BYTES // reply_bytes + 2, _WIDEST_WINDOW)
+        while self._width < self._wanted:
+            self._width += 1
+            self.places.release()
+
+    def leave(self) -> None:
+        if self._width > self._wanted:
+            self._width -= 1
+        else:
+            self.places.release()
 
 
 class RpcServer:
@@ -98,16 +105,19 @@ class RpcServer:
         return f"{context.peer()} {metadata.get(relay.CALLER_HEADER, '')}"
 
     async def _infer(self, data: bytes, context: Context) -> bytes:
-        reply = service_pb2.ModelInferResponse()
         try:
-            caller = self._admit(context)
-            if not self._farm.loaded:
-                await self._farm.check_loaded()
-            inference = messages.read(_parse(service_pb2.ModelInferRequest, data))
-            pending = self._farm.submit(inference, caller, context.time_remaining())
-            messages.write(inference, relay.outputs(inference, await pending), reply)
+            return await self._answer(data, context)
         except Exception as error:
-            return _refuse(context, error)
+            del data  # gRPC keeps this frame in a reference cycle
+            await _abort(context, error)
+
+    async def _answer(self, data: bytes, context: Context) -> bytes:
+        caller = self._admit(context)
+        if not self._farm.loaded:
+            await self._farm.check_loaded()
+        inference, reply = messages.read(_parse(service_pb2.ModelInferRequest, data)), service_pb2.ModelInferResponse()
+        pending = self._farm.submit(inference, caller, context.time_remaining())
+        messages.write(inference, relay.outputs(inference, await pending), reply)
         return reply.SerializeToString()  # type: ignore[no-any-return]
 
     async def _stream(self, _: object, context: Context) -> None:
@@ -115,17 +125,17 @@ class RpcServer:
         try:
             caller = self._admit(context)
         except FarmError as error:
-            _refuse(context, error)
-            return
+            await _abort(context, error)
         turns: asyncio.Queue[Turn | None] = asyncio.Queue()
-        window = _Window(_FIRST_WINDOW)
-        reader = asyncio.create_task(self._read_stream(context, caller, turns, window))
+        window = _Window()
+        reader = asyncio.create_task(self._read_stream(context, caller, turns, window.places))
         self._readers.add(reader)
         reader.add_done_callback(lambda _: turns.put_nowait(None))
         try:
             while reply := await _stream_reply(await turns.get()):
+                window.fit(len(reply))
                 await context.write(reply)
-                window.move(len(reply))
+                window.leave()
                 del reply  # or an idle stream would keep it
         finally:
             self._readers.remove(reader)
@@ -134,12 +144,11 @@ class RpcServer:
                 if (turn := turns.get_nowait()) and isinstance(turn[1], tuple):
                     _abandon(turn[1][1])
         if self._draining:
-            _refuse(context, Unavailable("the farm is shutting down; send what is unanswered to another"))
-        else:
-            reader.result()
+            await _abort(context, Unavailable("the farm is shutting down; send what is unanswered to another"))
+        reader.result()
 
     async def _read_stream(
-        self, context: Context, caller: str, turns: asyncio.Queue[Turn | None], window: _Window
+        self, context: Context, caller: str, turns: asyncio.Queue[Turn | None], window: asyncio.Semaphore
     ) -> None:
         while not self._draining and await window.acquire() and (data := await context.read()) is not grpc.aio.EOF:
             turns.put_nowait(await self._start_turn(data, caller))
@@ -164,7 +173,7 @@ class RpcServer:
                 self._admit(context)
             ParseDict(await self._document(method, _parse(getattr(service_pb2, f"{method}Request"), data)), reply)
         except Exception as error:
-            return _refuse(context, error)
+            await _abort(context, error)
         return reply.SerializeToString()  # type: ignore[no-any-return]
 
     async def _document(self, method: str, request: Any) -> catalog.Document:
@@ -221,9 +230,8 @@ def _parse(kind: Any, data: bytes) -> Any:
         raise BadInput(f"the message is not a {kind.__name__}") from None
 
 
-def _refuse(context: Context, error: Exception) -> bytes:
-    """Not by `abort`, whose exception keeps the call, request and all, in a reference cycle."""
+async def _abort(context: Context, error: Exception) -> NoReturn:
+    """This sends trailers alone. After `set_code` headers go out too, and callers' retry policies no longer apply."""
     _, code, message = refusals.explain(error)
-    context.set_code(grpc.StatusCode[code])
-    context.set_details(message)
-    return b""
+    await context.abort(grpc.StatusCode[code], message)
+    raise AssertionError("abort always raises")
