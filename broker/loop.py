@@ -15,7 +15,7 @@ from farm.broker import door, replies
 from farm.broker.placement import Model
 from farm.broker.port import Port
 from farm.broker.replies import Client, Framed, encode
-from farm.broker.routes import Routes
+from farm.broker.routes import Route, Routes
 from farm.broker.scheduler import Scheduler
 from farm.broker.segments import Owner, Segments
 from farm.broker.stats import Stats
@@ -58,7 +58,8 @@ class Broker:
         lines = (socket.socket(fileno=setup[key]) for key in ("client_lines", "worker_lines"))
         self._segments = Segments(next(lines), next(lines), self._forget)
         self._scheduler = Scheduler()
-        self._routes = Routes()
+        self._farm_id: str = setup["farm_id"]
+        self._routes = Routes((), self._farm_id)
         self._stats = Stats()
         self._roster: Message = {"state": "loading", "note": "starting", "models": [], "workers": []}
         self._serving: dict[str, Model] = {}
@@ -77,7 +78,7 @@ class Broker:
         self._read_supervisor()  # it may have come along with the set-up
         gc.freeze()
         gc.set_threshold(50_000)
-        while self._roster["state"] != "stopping" or self._scheduler.clients:
+        while self._roster["state"] != "stopping" or self._owes_replies():
             wait_ms = 0 if spinner.goes_on() else -1 if self._settled else int(_TICK_SECONDS * 1000)
             events = poll(watched, wait_ms)
             now, self._answered = clock(), 0
@@ -137,21 +138,33 @@ class Broker:
             try:
                 if state == "loading":
                     raise Resend(state)
-                route = known.get(entry.form) or self._routes.add(entry.form)
+                if (route := known.get(entry.form)) is None or route.via:
+                    route = self._route(entry)
                 if entry.resent and not route.model.retries:
                     raise WorkerLost("the connection broke while it may have run, and the model has retries = 0")
-                if state == "stopping" and not route.nested:
+                if state == "stopping" and not route.via:
                     raise Resend(state)
                 if entry.id in scheduler.clients.get(client, ()):
                     raise BadInput(f"request {entry.id} is outstanding already")
                 request = door.admit(entry, own_frames, route, client, owner, now)
                 try:
-                    scheduler.submit(self._serving[route.model.name], request)
+                    scheduler.submit(scheduler.models[route.key], request)
                 except Overloaded:
                     request.jobs = []
                     raise
             except FarmError as error:
                 replies.refuse(client, entry.id, self._routes.model_of(entry.form), error, self._stats, at_door=True)
+
+    def _route(self, entry: door.Entry) -> Route:
+        """A Python model's call takes the line-up and the priority of the request that it is serving."""
+        routes, worker = self._routes, self._scheduler.workers.get(self._routes.worker_of(entry.form))
+        for batch in worker.batches.values() if worker else ():
+            serving = batch.jobs[0].request
+            routes, entry.priority = serving.route.lineup, entry.priority or serving.priority
+        route = routes.known.get(entry.form) or routes.add(entry.form)
+        if route.key not in self._scheduler.models:
+            raise WorkerLost(f"model {route.model.name!r} was replaced midway, and its old workers are gone")
+        return route
 
     def _owner(self, client: Client) -> Owner | None:
         port, identity = client
@@ -241,7 +254,10 @@ class Broker:
             self._sweep_at = now + _SWEEP_SECONDS
             scheduler.expire(now)
             self._stats.fold()
-        self._settled = not scheduler.clients and not any(port.backlogs for port in self._ports)
+        self._settled = not self._owes_replies()
+
+    def _owes_replies(self) -> bool:
+        return bool(self._scheduler.clients) or any(port.backlogs for port in self._ports)
 
     def _read_supervisor(self) -> None:
         for roster in self._supervisor.drain():
@@ -249,7 +265,8 @@ class Broker:
             infos = msgspec.convert(self._roster["models"], list[ModelInfo])
             self._scheduler.serve(infos)
             self._serving = {info.name: self._scheduler.models[info.key] for info in infos}
-            self._routes.serve({info.name: info for info in infos})
+            if infos != list(self._routes.models.values()):
+                self._routes = Routes(infos, self._farm_id)
             self._retire_workers()
             self._supervisor.send({"applied": self._roster["serial"]})
         if self._supervisor.closed:

@@ -74,7 +74,7 @@ class Port:
                 del self.backlogs[client]
 
     def close(self) -> None:
-        self.socket.close(linger=2000)
+        self.socket.close(linger=-1)  # the supervisor bounds the wait
         if self._authenticator is not None:
             self._authenticator.stop()
 

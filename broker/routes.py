@@ -1,7 +1,7 @@
 """Checks a request's form against its model, and works out how such requests run. Done once per distinct form."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Annotated
 
 import msgspec
@@ -32,7 +32,7 @@ class Form(Struct, array_like=True):
     model: str | None
     inputs: Annotated[list[Tensor], Meta(max_length=wire.MAX_TENSORS)]
     outputs: list[str] | None = None
-    via: str | None = None  # the Python model that is calling
+    via: str | None = None  # FARM/WORKER/MODEL, if a Python model is calling
 
 
 class Route(Struct, eq=False):
@@ -45,20 +45,24 @@ class Route(Struct, eq=False):
     limit: int  # rows to a batch; 0 for a request that runs by itself
     parts: list[tuple[int, int, bytes]]  # first row, end row, and the layout that tells a worker what it gets
     doubtful: list[tuple[int, str]]  # inputs whose cast depends on their values, and the type they need
-    nested: bool
+    key: str  # the model's
+    lineup: "Routes"
+    via: str  # the worker of this farm that is calling, if any
 
 
 class Routes:
-    def __init__(self) -> None:
+    """Those to one line-up of model versions. A Python model's calls stay in the line-up that took its request."""
+
+    def __init__(self, infos: Iterable[ModelInfo], farm_id: str) -> None:
         self.known: dict[bytes, Route] = {}
-        self._models: dict[str, ModelInfo] = {}
+        self.models = {info.name: info for info in infos}
+        self.keys = {info.key for info in self.models.values()}
+        self._farm_id = farm_id
         self._calls: dict[str, set[str]] = {}
 
-    def serve(self, models: Mapping[str, ModelInfo]) -> None:
-        if models != self._models:
-            self._models = dict(models)
-            self.known.clear()
-            self._calls.clear()
+    def worker_of(self, form: bytes) -> str:
+        """The worker of this farm whose Python model sent the form, if any."""
+        return route.via if (route := self.known.get(form)) else self._via(_parse(form))[0]
 
     def model_of(self, form: bytes) -> str:
         """The served model that a refused form was meant for, if any."""
@@ -72,24 +76,30 @@ class Routes:
     def add(self, encoded: bytes) -> Route:
         form = _parse(encoded)
         model = self._find(form.model)
-        if form.via in self._models:
-            self._note_call(form.via, model.name)
-        route = _route(model, form)
+        worker, caller = self._via(form)
+        if caller in self.models:
+            self._note_call(caller, model.name)
+        route = _route(model, form, self, worker)
         if len(self.known) >= _MAX_ROUTES:
             self.known.clear()
         if len(route.parts) <= _USUAL_PARTS:
             self.known[encoded] = route
         return route
 
+    def _via(self, form: Form) -> tuple[str, str]:
+        farm_id, _, rest = (form.via or "").partition("/")
+        worker, _, model = rest.partition("/")
+        return (worker, model) if farm_id == self._farm_id else ("", "")
+
     def _find(self, name: str | None) -> ModelInfo:
-        if name is None and len(self._models) == 1:
-            name = next(iter(self._models))
+        if name is None and len(self.models) == 1:
+            name = next(iter(self.models))
         if name is None:
-            raise BadInput(f"this farm serves several models; pass model= one of {list(self._models)}")
-        if name not in self._models:
-            served = list(self._models)
+            raise BadInput(f"this farm serves several models; pass model= one of {list(self.models)}")
+        if name not in self.models:
+            served = list(self.models)
             raise UnknownModel(f"no model named {name[:200]!r}; this farm serves {served}.{did_you_mean(name, served)}")
-        return self._models[name]
+        return self.models[name]
 
     def _note_call(self, caller: str, called: str) -> None:
         reached, fresh = set(), {called}
@@ -112,7 +122,7 @@ def _parse(encoded: bytes) -> Form:
         raise BadInput(f"cannot read the request's form ({error}); it may describe {limits}") from None
 
 
-def _route(model: ModelInfo, form: Form) -> Route:
+def _route(model: ModelInfo, form: Form, lineup: Routes, via: str) -> Route:
     inputs = form.inputs
     specs = _match_names(model, inputs)
     wanted = _match_outputs(model, form.outputs)
@@ -142,11 +152,11 @@ def _route(model: ModelInfo, form: Form) -> Route:
         described = [(t.name, t.dtype, t.shape if rows is None else (rows, *t.shape[1:])) for t in inputs]
         return msgspec.msgpack.encode((described, wanted, lone, length))
 
-    nested = form.via is not None
+    apart = id(lineup) if model.backend == "python" else None  # a batch's own calls can go to only one line-up
     if not model.batching:
         if not model.profiles_for(shapes):
             raise _no_profile(model, given)
-        return Route(model, inputs, sizes, size, 1, None, 0, [(0, 1, layout(None))], doubtful, nested)
+        return Route(model, inputs, sizes, size, 1, apart, 0, [(0, 1, layout(None))], doubtful, model.key, lineup, via)
     rows = _count_rows(shapes)
     most = max((high for _, high in model.row_ranges(shapes)), default=0)
     if not most:
@@ -161,8 +171,8 @@ def _route(model: ModelInfo, form: Form) -> Route:
     layouts = {count: layout(count) for count in (step, rows % step)}
     parts = [(start, min(start + step, rows), layouts[min(step, rows - start)]) for start in range(0, rows, step)]
     group = sorted((t.name, spec.dtype or t.dtype, shapes[t.name][1:]) for t, spec in zip(inputs, specs))
-    # Bytes rather than a tuple, since they remember their hash.
-    return Route(model, inputs, sizes, size, rows, msgspec.msgpack.encode(group), limit, parts, doubtful, nested)
+    packed = msgspec.msgpack.encode((group, apart))  # bytes rather than a tuple, since they remember their hash
+    return Route(model, inputs, sizes, size, rows, packed, limit, parts, doubtful, model.key, lineup, via)
 
 
 def _match_names(model: ModelInfo, inputs: list[Tensor]) -> list[TensorSpec]:

@@ -70,7 +70,7 @@ class Scheduler:
             worker
             for worker in self.workers.values()
             if worker.retiring and not worker.batches
-            if not any(model.requests and not has_successor(model) for model in worker.models)
+            if not any(not has_successor(model) and self._is_needed(model) for model in worker.models)
         ]
 
     def lose_worker(self, name: str) -> None:
@@ -187,6 +187,12 @@ class Scheduler:
                     self._offer(worker)
                     hung.append(worker)
         return hung
+
+    def _is_needed(self, model: Model) -> bool:
+        """By its own requests, or by a Python model that may yet call this version."""
+        routes = (request.route for requests in self.clients.values() for request in requests.values())
+        callers = (route for route in routes if route.model.backend == "python")
+        return bool(model.requests) or any(model.info.key in route.lineup.keys for route in callers)
 
     def _make_room(self, model: Model, request: Request) -> None:
         """Hand back requests of callers who hold more of the queue. Their clients send them again, as newcomers."""
@@ -316,7 +322,7 @@ class Scheduler:
         """An old version that has lost its workers gets no new ones: its requests start over on the current one."""
         if not model.current and not model.workers:
             key = model.info.key
-            for request in [r for rs in self.clients.values() for r in rs.values() if r.route.model.key == key]:
+            for request in [r for rs in self.clients.values() for r in rs.values() if r.route.key == key]:
                 ran = request.queued >= 0 and not model.info.retries
                 self._fail(request, WorkerLost("its model was replaced midway") if ran else Resend("replaced"))
             self._isolating.pop(model, None)

@@ -80,7 +80,7 @@ class Codec:
         try:
             if outputs is not None:
                 outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-            call.form, small_bytes = _pack_form(model, tuple(described), outputs, caller.model)
+            call.form, small_bytes = _pack_form(model, tuple(described), outputs, caller.via)
         except (TypeError, UnicodeError):
             raise BadInput("the names of the model, its inputs and its outputs must be text") from None
         if small_bytes and not self._own:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
-from farm import caller
 from farm.client.call import Call
 from farm.client.directory import Directory
 from farm.client.link import Link
@@ -54,8 +53,6 @@ class Farms:
         )
 
     def set_state(self, link: Link, state: str, now: float) -> None:
-        if state == "stopping" and caller.model is not None:
-            state = "ready"  # a draining farm still serves its own Python models
         link.state = state
         if state == "down":
             link.failures += 1

@@ -24,4 +24,4 @@ class Wait:
             return False
         if isinstance(report, FarmError):
             raise report
-        raise DeadlineExceeded(f"the farm is not ready after {self._timeout:g} s: {report['note']}")
+        raise DeadlineExceeded(f"the farm is not ready after {self._timeout:g} s: {report['note'] or report['state']}")

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from farm import address, errors, keys, shm, wire
+from farm import address, caller, errors, keys, shm, wire
 from farm.client.arena import IDLE_SECONDS, Arena
 from farm.client.call import Answerable, Call
 from farm.client.codec import Codec
@@ -256,7 +256,8 @@ class Session:
                 self._end(link.calls[fields[0]], None, fields[1])
             elif kind == wire.WELCOME:
                 state, link.trouble, link.window, link.window_bytes = fields
-                self._farms.set_state(link, state, now)
+                # A draining farm still serves its own Python models. Another's it turns away, which settles it.
+                self._farms.set_state(link, "ready" if state == "stopping" and caller.via else state, now)
             else:
                 link.trouble = fields[0]
                 self._lose(link, now)

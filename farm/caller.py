@@ -3,5 +3,5 @@
 A worker runs one batch at a time, so this is per process, and threads that the model starts see it too.
 """
 
-model: str | None = None
+via: str | None = None  # FARM/WORKER/MODEL
 deadline: float | None = None  # on time.monotonic(), which all processes of a host share

@@ -2,7 +2,10 @@
 
 import json
 import logging
+import select
 import time
+
+_PATIENCE_MS = 1000
 
 
 def printable(text: str, kept: str = "") -> str:
@@ -30,8 +33,26 @@ class _Formatter(logging.Formatter):
         return f"{stamp} {record.levelname.lower()} {record.name}[{record.process}] {prefix}{message}"
 
 
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Drops lines while nobody reads them, rather than stop the farm."""
+
+    _dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        room = select.poll()
+        room.register(2, select.POLLOUT)
+        if not room.poll(0 if self._dropped else _PATIENCE_MS):
+            self._dropped += 1
+            return
+        if dropped := self._dropped:
+            self._dropped = 0
+            logging.getLogger("farm").warning("%d lines were dropped while the log was not read", dropped)
+        super().emit(record)
+
+
 def configure(level: str, as_json: bool) -> None:
-    handler = logging.StreamHandler()
+    handler = _Handler()
     handler.setFormatter(_Formatter(as_json))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("farm").setLevel(level.upper())
+    logging.captureWarnings(as_json)

@@ -34,6 +34,7 @@ class Verdict(Struct):
     reason: str
     per_row: list[str] | None = None  # None leaves it to what the model's file declares
     length_axes: dict[str, tuple[int, ...]] = {}
+    most_rows: int = UNBOUNDED  # of a slow model: the largest batch that there was time to check
 
     @classmethod
     def unknown(cls, cause: str) -> "Verdict":
@@ -65,6 +66,7 @@ class ModelInfo(Struct, kw_only=True):
 
     def adopt(self, verdict: Verdict) -> None:
         self.batching, self.batching_reason = verdict.batching, verdict.reason
+        self.max_batch = min(self.max_batch, verdict.most_rows) if verdict.batching else 1
         for output in self.outputs:
             output.per_row = output.per_row if verdict.per_row is None else output.name in verdict.per_row
             output.length_axes = verdict.length_axes.get(output.name, ())

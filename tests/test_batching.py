@@ -10,6 +10,9 @@ from farm.config import load_config
 from farm.errors import SetupError
 from farm.samples import difference
 from farm.supervisor.oneshot import load_once
+from farm.supervisor.sources import snapshot
+from farm.worker import probe
+from farm.worker.onnx_cpu import OnnxRunner
 
 ROWS = "(float[n, 4] x) => (float[n, 4] y)"
 OPEN = "(float[n, 4] x) => (float[a, b] y)"
@@ -22,6 +25,8 @@ CONSTANTS = {
     "first": [0],
     "second": [1],
     "far": [40],
+    "lead": [168, 0, 0, 0],
+    "week": [-168],
     "back": [-1],
     "end": [-(1 << 40)],
     "sixteen": [-1, 16],
@@ -57,6 +62,12 @@ MODELS = {
     "beyond_row_40": (
         f"{ROWS} {{ s = Slice(x, far, back, first) m = ReduceSum(s, first) y = Add(x, m) }}",
         MIXED,
+    ),
+    "lagged_by_168": (f"{ROWS} {{ p = Pad(x, lead) lag = Slice(p, first, week, first) y = Sub(x, lag) }}", MIXED),
+    "quantized_label": (
+        """(float[n, 4] x) => (int64[n, 1] y) {
+            q, s, z = DynamicQuantizeLinear(x) d = DequantizeLinear(q, s, z) y = ArgMax<axis=1>(d) }""",
+        "DynamicQuantizeLinear takes one scale",
     ),
     "by_place": ("(float[4, 4] x) => (float[4, 4] y) { y = Mul(x, window) }", MIXED),
     "fixed_and_centred": (f"(float[4, 4] x) => (float[4, 4] y) {{ {MEAN} y = Sub(x, m) }}", MIXED),
@@ -271,6 +282,15 @@ def test_a_rule_that_pads_with_the_token_1_is_accepted_for_a_model_that_masks_it
     settings = {"gpus": "none", "batching": "on", "padding": {"fill": {"ids": 1}, "buckets": [4, 16]}}
     (report,) = load_once(load_config([write(tmp_path, "m", graph)], None, settings), print)
     assert report["models"][0]["padding"]["fill"] == {"ids": 1}
+
+
+def test_a_slow_model_merges_no_more_rows_than_were_checked_unless_told_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "_SLOW_SECONDS", 0)
+    for settings, expected in (({}, 8), ({"max_batch": 100}, 100)):
+        config = load_config([write(tmp_path, "m", MODELS["dense"][0])], None, settings).models["m"]
+        runner = OnnxRunner(snapshot("m", config, tmp_path), 1)
+        runner.info.adopt(probe.check(runner, config))
+        assert runner.info.batching and runner.info.max_batch == expected
 
 
 def test_a_masked_score_hides_no_error_beside_it():

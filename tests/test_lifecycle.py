@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from gateway_support import free_port
 from puppet import HOLD, Puppet, is_right, outstanding, row
 from support import DOUBLE, alive, run_farm, wait_until
 
@@ -86,6 +87,35 @@ def test_replies_wait_for_a_client_that_reads_them_after_the_farm_has_gone(serve
     puppet = Puppet(tmp_path)
     farm = serve(puppet.path)
     assert (asyncio.run(main()) == 2 * row(1, HOLD)).all()
+
+
+def test_a_drain_waits_for_a_remote_client_that_pauses_before_it_reads(up, python_file):
+    remote = f"tcp://127.0.0.1:{free_port()}"
+    model = "import os, time, numpy\ndef model(x):\n    while not os.path.exists('go'): time.sleep(0.01)\n"
+    Path("slow.toml").write_text("drain_seconds = 600")
+    farm = up(
+        python_file(model + "    return numpy.full(8 << 20, x, 'u1')"), "--config", "slow.toml", "--address", remote
+    )
+    source = "import sys, farm; print(*(y[-1] for y in farm.FarmClient(sys.argv[1], 120).map(range(4))))"
+    farm.ready()
+    with subprocess.Popen([sys.executable, "-c", source, remote], stdout=subprocess.PIPE, text=True) as reader:
+        with FarmClient(remote) as client:
+            wait_until(lambda: outstanding(client) == 4)
+        reader.send_signal(signal.SIGSTOP)
+        farm.process.terminate()
+        Path("go").touch()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            farm.process.wait(4)
+        reader.send_signal(signal.SIGCONT)
+        assert reader.communicate(timeout=60)[0] == "0 1 2 3\n"
+    assert farm.process.wait(60) == 0 and "warning" not in farm.output
+
+
+def test_a_farm_serves_with_its_output_closed(up, tmp_path):
+    up(Puppet(tmp_path).path, preexec_fn=lambda: os.closerange(1, 3))
+    with FarmClient() as client:
+        client.wait_ready(60)
+        assert is_right(client.submit(row(1)), row(1))
 
 
 def test_an_engine_stops_cleanly(up, onnx_file, device):

@@ -1,12 +1,13 @@
 import json
 import os
 import signal
+import subprocess
 
 import numpy as np
 import pytest
 from gateway_support import GATED, fetch, free_port, port_of, tensor
 from prometheus_client.parser import text_string_to_metric_families
-from support import DOUBLE, wait_until, worker_pids
+from support import DOUBLE, FARM, wait_until, worker_pids
 
 from farm import BadInput, FarmClient, ModelError
 
@@ -87,3 +88,17 @@ def test_logs_carry_correlation_ids_and_keep_to_one_line(up, python_file, as_jso
         return [int(line.partition("] request ")[2].partition(":")[0]) for line in found if "] request " in line]
 
     assert {pending.id, *ids("order-17")} == set(ids("ValueError")) and ids("order-17")
+
+
+def test_a_log_that_nobody_reads_does_not_stop_the_farm(onnx_file):
+    command = [*FARM, "up", onnx_file(DOUBLE), "--gpus", "none", "--log-level", "info", "--log-json"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as farm, FarmClient() as client:
+        try:
+            client.wait_ready(60)
+            assert all(isinstance(client.submit([1]).exception(), BadInput) for _ in range(2000))
+            lines = farm.stderr.read1(1 << 20)
+            assert isinstance(client.submit([1]).exception(), BadInput)
+        finally:
+            farm.terminate()
+        lines += farm.stderr.read()
+    assert "lines were dropped" in "".join(json.loads(line)["message"] for line in lines.splitlines())

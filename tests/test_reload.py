@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,9 @@ import pytest
 from support import FARM, run_farm, save_onnx, wait_until, worker_pids
 
 from farm import BadInput, FarmClient
+from farm.config import FarmConfig
 from farm.errors import SetupError
+from farm.supervisor.site import Site
 
 ADD = "(float[n, 4] x) => (float[n, 4] y) { y = Add(x, k) }"
 CONFIG = 'gpus = "none"\n[models.add]\npath = "add.onnx"\nmax_batch = 8\n'
@@ -269,3 +272,13 @@ def test_scaling_past_the_limit_is_refused(serve):
     with pytest.raises(SetupError, match="from 1 to 1,024"):
         farm.scale(10**6)
     assert "1<=x<=1024" in run_farm("scale", 10**30, "--address", farm.address).stderr
+
+
+def test_a_reload_puts_back_a_copy_that_a_cleaner_has_removed(serve, python_file):
+    farm = serve(python_file("def model(x): return x + 1"))
+    client, site = farm.client(), Site(FarmConfig(address=farm.address))
+    (copy,) = site.folder.glob("model-*/*")
+    copy.unlink()
+    farm.reload()
+    os.kill(*worker_pids(client), signal.SIGKILL)
+    assert client.infer(1) == 2 and copy.exists()

@@ -27,7 +27,7 @@ class World:
     """Plays the loop's part."""
 
     def __init__(self, *infos):
-        self.scheduler, self.routes, self.now = Scheduler(), Routes(), 0.0
+        self.scheduler, self.now = Scheduler(), 0.0
         self.accepted, self.ended, self.sent = [], [], Counter()
         self._numbers = itertools.count()
         self.serve(*infos)
@@ -35,7 +35,7 @@ class World:
     def serve(self, *infos):
         self.infos = {entry.name: entry for entry in infos}
         self.scheduler.serve(infos)
-        self.routes.serve(self.infos)
+        self.routes = Routes(infos, "farm")
 
     def hire(self, *models, device=None, lanes=1):
         name = f"w{next(self._numbers)}"

@@ -224,13 +224,13 @@ def test_the_decoder_admits_only_what_is_consistent_and_raises_only_bad_input(se
         common = {"version": "", "backend": "", "runtime": "", "outputs": [], "profiles": [{}], "max_batch": 2}
         return ModelInfo(name=name, inputs=inputs, **common, **settings)
 
-    rng, routes, admitted = random.Random(seed), Routes(), 0
+    rng, admitted = random.Random(seed), 0
     models = [
         info("a", [TensorSpec("x", "uint8", (-1, -1))], batching=True),
         info("b", [], any_inputs=True, batching=True, padding=Padding(fill={"x": 0}, buckets=[4])),
         info("c", [TensorSpec("x", optional=True)]),
     ]
-    routes.serve({model.name: model for model in models})
+    routes = Routes(models, "farm")
     for _ in range(10_000):
         dtype, datum = rng.choice([("int32", bytes(24)), ("int32", None), ("str", msgpack.packb(["t"] * 6))])
         described = [rng.choice("abc"), [["x", dtype, [3, 2]]], None, None]

@@ -137,6 +137,7 @@ class WorkerLoop:
             self._flights.append((runner.launch(gathered.columns, gathered.wanted, pad), piece, gathered, pad))
         except Exception as error:
             self._fail(piece, error, ran)
+        caller.deadline = None
 
     def _land(self) -> bool:
         for index, (flight, piece, gathered, pad) in enumerate(self._flights):

@@ -63,6 +63,8 @@ def _work(supervisor: Channel, setup: Message, assignment: Assignment) -> int:
     def report(note: str) -> None:
         supervisor.send({"note": note})
 
+    if (first := assignment.sources[0]).kind == "python":  # it has the worker to itself
+        caller.via = f"{setup.get('farm_id')}/{setup['name']}/{first.name}"
     try:
         loaded = _load(assignment, report)
         verdicts = {source.key: _check(source, loaded.runners[source.name], report) for source in assignment.sources}
@@ -121,7 +123,6 @@ def _load_on_cpu(source: Source, threads: int) -> Runner:
     if source.kind == "python":
         from farm.worker.python_model import PythonRunner
 
-        caller.model = source.name
         return PythonRunner(source)
     from farm.worker.onnx_cpu import OnnxRunner
 
@@ -138,8 +139,7 @@ def _check(source: Source, runner: Runner, report: Callable[[str], None]) -> Ver
         report(f"warming {source.name}")
         info = runner.info
         info.adopt(verdict)
-        most = max(high for _, high in info.row_ranges({}))
-        info.max_batch = min(most, info.max_batch) if info.batching else 1
+        info.max_batch = min(info.max_batch, max(high for _, high in info.row_ranges({})))
         runner.warm()
     return verdict
 
@@ -157,6 +157,8 @@ def _measure(source: Source, loaded: _Loaded, setup: Message) -> Message:
 
 @contextlib.contextmanager
 def _loading(source: Source) -> Iterator[None]:
+    if not os.path.exists(source.file):
+        raise SetupError(f"something has removed {source.file}, the farm's copy of {source.name!r}. Run `farm reload`")
     try:
         yield
     except FarmError as error:

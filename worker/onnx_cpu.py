@@ -1,6 +1,7 @@
 """The ONNX Runtime back end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import onnxruntime as ort
 
@@ -14,7 +15,10 @@ class OnnxRunner:
     unbatchable = ""
 
     def __init__(self, source: Source, threads: int) -> None:
-        _, inputs, outputs = signature.read_onnx(source)
+        model, inputs, outputs = signature.read_onnx(source)
+        quantizer = next((kind for kind in _operators(model.graph) if kind.startswith("DynamicQuantize")), None)
+        self.mixing = f"{quantizer} takes one scale for the whole batch" if quantizer else ""
+        del model  # before ONNX Runtime loads its own copy
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.log_severity_level = 4  # its errors reach us as exceptions
@@ -55,3 +59,10 @@ class OnnxRunner:
             profile = self.info.profiles[0]
             for name, (low, high) in profile.items():
                 profile[name] = low, (min(high[0], max(self._max_batch, low[0])), *high[1:])
+
+
+def _operators(graph: Any) -> Iterator[str]:
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from _operators(attribute.g)

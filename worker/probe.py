@@ -13,12 +13,13 @@ from farm import samples
 from farm.config import ModelConfig
 from farm.errors import BadInput, SetupError
 from farm.samples import Arrays, difference
-from farm.spec import Verdict
+from farm.spec import UNBOUNDED, Verdict
 from farm.worker.probe_padding import check_padding
 from farm.worker.runner import Outputs, Runner, run_now
 from farm.worker.trials import Trials, count_rows, pick
 
-_LARGE_BATCH_SECONDS = 0.1
+_QUICK_SECONDS, _SLOW_SECONDS = 0.005, 0.25
+_LARGEST_ROWS, _LARGEST_BYTES = 2048, 16 << 20
 _Limits = dict[str, float]  # the `difference` allowed, by output
 
 
@@ -34,7 +35,7 @@ def check(runner: Runner, config: ModelConfig) -> Verdict:
     trials = Trials(runner, config.sample)
     probe = _Probe(trials, config)
     try:
-        verdict = Verdict(True, probe.decide())
+        verdict = Verdict(True, probe.decide(), most_rows=probe.most_rows)
     except _Unknown as reason:
         verdict = Verdict(True, 'batching = "on"') if config.batching == "on" else Verdict.unknown(str(reason))
     except _Dependent as reason:
@@ -56,6 +57,7 @@ class _Probe:
         self._rounding = {spec.name: trials.tolerance for spec in self._info.outputs}
         self._varies = not trials.sample and any(-1 in (spec.shape or ())[1:] for spec in self._info.inputs)
         self.per_row = [spec.name for spec in self._info.outputs if spec.per_row]
+        self.most_rows = UNBOUNDED
 
     def decide(self) -> str:
         """Why rows may be merged. Raises if they may not."""
@@ -70,12 +72,12 @@ class _Probe:
         self._require_batch_axis(base, count)
         if self._config.batching == "on":
             return 'batching = "on"'
-        start = time.perf_counter()
         exact = self._measure_noise(rows, base)
-        row_seconds = (time.perf_counter() - start) / count
         if count == 1:
             self._require_one_row(rows, base, exact)
             return "the model takes one row, so rows run one at a time"
+        if mixing := self._trials.runner.mixing:  # an output such as a label shows that too rarely to rely on
+            raise _Dependent(f"its rows influence each other: {mixing}")
         self._require_shared_axis(rows)
         for index in (0, count - 1):
             self._require_same_in(rows, base, [index], "when it runs alone")
@@ -85,9 +87,7 @@ class _Probe:
         if self._varies:
             self._try_other_size(size)
         _require_varied(base, varied)
-        large = min(self._trials.most_rows(rows), self._info.max_batch, int(_LARGE_BATCH_SECONDS / row_seconds))
-        if large > count:
-            self._require_same_in(rows, base, self._trials.rng.integers(count, size=large).tolist(), f"among {large}")
+        self._try_large_batches(rows, base)
         return "its rows are independent"
 
     def _obstacle(self) -> str:
@@ -198,6 +198,22 @@ class _Probe:
         rows = self._trials.rows(3, 2 * size)
         if base := self._attempt(rows):
             self._require_same_in(rows, base, [count_rows(rows) - 1], "when it runs alone")
+
+    def _try_large_batches(self, rows: Arrays, base: Outputs) -> None:
+        """Up to the largest that will be merged, and for a quick model on to sizes that would be split."""
+        size = count = count_rows(rows)
+        merged, seconds = self._info.max_batch, 0.0
+        row_bytes = sum(array.nbytes for array in (*rows.values(), *base.values())) // count + 1
+        most = min(self._trials.most_rows(rows), max(merged, min(_LARGEST_ROWS, _LARGEST_BYTES // row_bytes)))
+        may_cap = self._info.backend != "tensorrt" and not self._config.max_batch
+        while size < most and (size < merged or seconds < _QUICK_SECONDS):
+            if may_cap and seconds > _SLOW_SECONDS:
+                self.most_rows = size
+                return
+            size = min(4 * size if size >= 8 else 8, most, merged if size < merged else most)
+            start = time.thread_time()  # not the clock, so that a busy host gets the same verdict
+            self._require_same_in(rows, base, self._trials.rng.integers(count, size=size).tolist(), f"among {size}")
+            seconds = time.thread_time() - start
 
     def _require_same_in(self, rows: Arrays, base: Outputs, order: list[int], when: str) -> None:
         outputs = self._run(pick(rows, order), "one row alone" if len(order) == 1 else f"{len(order)} rows")

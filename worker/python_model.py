@@ -22,7 +22,7 @@ _PASSED_ON = (BadInput, DeadlineExceeded, ModelError, Overloaded, WorkerLost)
 
 
 class PythonRunner:
-    unbatchable = ""
+    unbatchable = mixing = ""
 
     def __init__(self, source: Source) -> None:
         config = source.config

@@ -33,6 +33,7 @@ class Runner(Protocol):
 
     info: ModelInfo
     unbatchable: str  # why its rows can never be merged, if that is known without running it
+    mixing: str  # how they influence each other, if its graph shows that
 
     def round_rows(self, columns: Columns, rows: int) -> int:
         """The batch size that `rows` rows run at."""

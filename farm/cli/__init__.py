@@ -1,6 +1,7 @@
 """The `farm` command."""
 
 import os
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -36,6 +37,10 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        for name in ("stdout", "stderr"):
+            if getattr(sys, name) is None:  # started with it closed; a socket would soon take its number
+                setattr(sys, name, nowhere := open(os.devnull, "w"))  # noqa: SIM115
+                os.set_inheritable(nowhere.fileno(), True)
         try:
             return super().invoke(ctx)
         except FarmError as error:

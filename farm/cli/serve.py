@@ -1,6 +1,7 @@
 """Commands that start, stop and change a farm."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def up(models: tuple[str, ...], config: str | None, **flags: Any) -> None:
 
     def listen(message: Message) -> None:
         if "note" in message:
-            progress.note(message["note"])
+            (logging.getLogger("farm.supervisor").info if settings.log_json else progress.note)(message["note"])
         else:
             progress.close()
             click.echo(describe.banner(message["ready"], settings.keys))

@@ -62,6 +62,8 @@ class Site:
         self._start_janitor(self._lock(path + ".lock"), [str(self.folder), *sockets, path + ".lock"])
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(0o700)
+        self._stack.callback(os.close, held := os.open(self.folder, os.O_RDONLY))
+        fcntl.flock(held, fcntl.LOCK_SH)  # systemd's cleaner of old files passes over a locked folder
         self.control = self._listen(sockets[2], socket.SOCK_STREAM, None)
         self.workers_address, self.worker_lines = f"ipc://{self.folder}/workers", f"{self.folder}/lines"
         client_lines = self._for_broker(self._listen(sockets[1], socket.SOCK_SEQPACKET, group))

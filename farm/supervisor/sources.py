@@ -74,6 +74,16 @@ def snapshot(name: str, config: ModelConfig, folder: Path) -> Source:
     return Source(name, kind, version.hexdigest()[:12], digest.hexdigest(), str(copy / file.name), config)
 
 
+def restore(source: Source, fresh: Source) -> Source:
+    """Put back what a cleaner of /tmp has taken from the copy, out of a fresh one of the same version."""
+    folder, donor = Path(source.file).parent, Path(fresh.file).parent
+    for file in folders.walk(donor, hidden=True):
+        if not (target := folder / file.relative_to(donor)).exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+    return source
+
+
 def _absorb(file: Path, digest: Any, copy: Path | None) -> None:
     if copy is not None:
         copy.parent.mkdir(parents=True, exist_ok=True)

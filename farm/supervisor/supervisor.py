@@ -28,7 +28,7 @@ from farm.supervisor.crew import BROKER, Crew
 from farm.supervisor.plan import Plan, Role, worker_roles
 from farm.supervisor.services import service_roles
 from farm.supervisor.site import Site
-from farm.supervisor.sources import snapshot
+from farm.supervisor.sources import restore, snapshot
 
 log = logging.getLogger("farm.supervisor")
 _RELOADABLE = {"models", "gpus", "procs", "precision", "lanes", "graphs", "max_pinned_mb", "drain_seconds"}
@@ -67,7 +67,7 @@ class Supervisor:
             stack.enter_context(self._signals(selector))
             self._site = site = stack.enter_context(Site(config))
             common: Message = {"log_level": config.log_level, "log_json": config.log_json}
-            common |= {"broker": site.workers_address, "lines": site.worker_lines}
+            common |= {"broker": site.workers_address, "lines": site.worker_lines, "farm_id": os.urandom(4).hex()}
             self._crew = Crew(selector, common, {"FARM_ADDRESS": site.local_address})
             self._broker: dict[Hashable, Role] = {
                 BROKER: Role(BROKER, "farm.broker.loop", site.broker_setup, fds=site.fds)
@@ -158,7 +158,9 @@ class Supervisor:
         if sources is None:
             sources = {name: snapshot(name, model, self._site.folder) for name, model in config.models.items()}
             known = {source.key: source for source in self._serving.sources.values()} if self._serving else {}
-            sources = {name: known.get(source.key, source) for name, source in sources.items()}
+            for name, fresh in sources.items():
+                if fresh.key in known:
+                    sources[name] = restore(known[fresh.key], fresh)
         return Plan(config, sources, worker_roles(config, sources))
 
     def _begin(self, command: Message, channel: Channel) -> None:

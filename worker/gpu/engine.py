@@ -37,6 +37,8 @@ class _Seat:
 
 
 class EngineRunner:
+    mixing = ""
+
     def __init__(self, source: Source, gpu: cuda.Gpu, pool: Pool, graphs: bool, report: Callable[[str], None]) -> None:
         self._engine, self.info, self.file = load(source, gpu.name, gpu.architecture, report)
         self._gpu = gpu
