@@ -158,8 +158,8 @@ class Broker:
     def _route(self, entry: door.Entry) -> Route:
         """A Python model's call takes the line-up and the priority of the request that it is serving."""
         routes, worker = self._routes, self._scheduler.workers.get(self._routes.worker_of(entry.form))
-        for batch in worker.batches.values() if worker else ():
-            serving = batch.jobs[0].request
+        if worker and worker.batches:
+            serving = next(iter(worker.batches.values())).jobs[0].request
             routes, entry.priority = serving.route.lineup, entry.priority or serving.priority
         route = routes.known.get(entry.form) or routes.add(entry.form)
         if route.key not in self._scheduler.models:

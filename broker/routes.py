@@ -12,9 +12,6 @@ from farm.errors import BadInput, UnknownModel, did_you_mean
 from farm.spec import ModelInfo, TensorSpec, describe_range
 from farm.tensors import Shape
 
-# Merging copies rows. That is free on the way to a GPU; on a CPU it pays only while a batch stays in cache.
-_GPU_BATCH_BYTES = 256 << 20
-_CPU_BATCH_BYTES = 4 << 20
 _USUAL_PARTS = 64
 _MAX_PARTS = 1 << 16
 _MAX_ROUTES = 8192
@@ -45,7 +42,7 @@ class Route(Struct, eq=False):
     limit: int  # rows to a batch; 0 for a request that runs by itself
     parts: list[tuple[int, int, bytes]]  # first row, end row, and the layout that tells a worker what it gets
     doubtful: list[tuple[int, str]]  # inputs whose cast depends on their values, and the type they need
-    key: str  # the model's
+    key: str  # the model's, worked out once
     lineup: "Routes"
     via: str  # the worker of this farm that is calling, if any
 
@@ -161,8 +158,7 @@ def _route(model: ModelInfo, form: Form, lineup: Routes, via: str) -> Route:
     most = max((high for _, high in model.row_ranges(shapes)), default=0)
     if not most:
         raise _no_profile(model, given)
-    budget = _GPU_BATCH_BYTES if model.backend == "tensorrt" else _CPU_BATCH_BYTES
-    limit = max(1, min(most, model.max_batch, budget * rows // max(size, 1)))
+    limit = max(1, min(most, model.max_batch, model.batch_bytes * rows // max(size, 1)))
     if all(low == high for low, high in model.row_ranges(shapes)):
         limit = most  # a fixed batch costs the same however empty it is
     step = min(most, max(limit, -(-rows // _USUAL_PARTS)))

@@ -10,7 +10,7 @@ The rules:
 """
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from farm.broker.placement import Model, batch_limit, choose_worker, has_successor
@@ -70,7 +70,7 @@ class Scheduler:
             worker
             for worker in self.workers.values()
             if worker.retiring and not worker.batches
-            if not any(not has_successor(model) and self._is_needed(model) for model in worker.models)
+            if not any(any(self._relying_on(model.info.key)) for model in worker.models if not has_successor(model))
         ]
 
     def lose_worker(self, name: str) -> None:
@@ -188,11 +188,13 @@ class Scheduler:
                     hung.append(worker)
         return hung
 
-    def _is_needed(self, model: Model) -> bool:
-        """By its own requests, or by a Python model that may yet call this version."""
-        routes = (request.route for requests in self.clients.values() for request in requests.values())
-        callers = (route for route in routes if route.model.backend == "python")
-        return bool(model.requests) or any(model.info.key in route.lineup.keys for route in callers)
+    def _relying_on(self, key: str) -> Iterator[Request]:
+        """A version's own requests, and those of Python models that may yet call it."""
+        for requests in self.clients.values():
+            for request in requests.values():
+                route = request.route
+                if route.key == key or (route.model.backend == "python" and key in route.lineup.keys):
+                    yield request
 
     def _make_room(self, model: Model, request: Request) -> None:
         """Hand back requests of callers who hold more of the queue. Their clients send them again, as newcomers."""
@@ -271,7 +273,7 @@ class Scheduler:
     def _fail(self, request: Request, error: FarmError) -> None:
         if not request.jobs:
             return  # it has ended
-        model = self.models[request.route.model.key]
+        model = self.models[request.route.key]
         if request.error is None:
             request.error = error
             if line := model.lines.get(request.priority):
@@ -319,12 +321,14 @@ class Scheduler:
         del self._waiting[model.lines.pop(priority)]
 
     def _close_if_abandoned(self, model: Model) -> None:
-        """An old version that has lost its workers gets no new ones: its requests start over on the current one."""
+        """An old version that has lost its workers gets no new ones: requests that rely on it start over."""
         if not model.current and not model.workers:
             key = model.info.key
-            for request in [r for rs in self.clients.values() for r in rs.values() if r.route.key == key]:
-                ran = request.queued >= 0 and not model.info.retries
-                self._fail(request, WorkerLost("its model was replaced midway") if ran else Resend("replaced"))
+            for request in list(self._relying_on(key)):
+                if request.queued < 0 or request.route.model.retries:
+                    self._fail(request, Resend("replaced"))
+                elif request.route.key == key:
+                    self._fail(request, WorkerLost("its model was replaced midway"))
             self._isolating.pop(model, None)
             del self.models[key]
 

@@ -1,8 +1,11 @@
 """Logging for the farm's own processes: one line per record, as text or JSON."""
 
+import contextlib
 import json
 import logging
+import os
 import select
+import stat
 import time
 
 _PATIENCE_MS = 1000
@@ -33,21 +36,27 @@ class _Formatter(logging.Formatter):
         return f"{stamp} {record.levelname.lower()} {record.name}[{record.process}] {prefix}{message}"
 
 
-class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
-    """Drops lines while nobody reads them, rather than stop the farm."""
+class _Handler(logging.Handler):
+    """Writes to stderr. It drops lines while nobody reads them, rather than stop the farm."""
 
-    _dropped = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self._room = select.poll()
+        self._room.register(2, select.POLLOUT)
+        self._dropped = 0
+        self._cut = b""  # ends a line that was written only in part
 
     def emit(self, record: logging.LogRecord) -> None:
-        room = select.poll()
-        room.register(2, select.POLLOUT)
-        if not room.poll(0 if self._dropped else _PATIENCE_MS):
-            self._dropped += 1
-            return
-        if dropped := self._dropped:
-            self._dropped = 0
+        if self._dropped and self._room.poll(0):
+            dropped, self._dropped = self._dropped, 0
             logging.getLogger("farm").warning("%d lines were dropped while the log was not read", dropped)
-        super().emit(record)
+        with contextlib.suppress(Exception):  # as with any handler, a log call never raises
+            data = self._cut + self.format(record).encode(errors="backslashreplace") + b"\n"
+            most = len(data) if stat.S_ISREG(os.fstat(2).st_mode) else select.PIPE_BUF  # what `poll` has room for
+            while data and not self._dropped and self._room.poll(_PATIENCE_MS):
+                data = data[os.write(2, data[:most]) :]
+                self._cut = b"\n" if data else b""
+            self._dropped += bool(data)
 
 
 def configure(level: str, as_json: bool) -> None:

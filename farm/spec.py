@@ -64,6 +64,11 @@ class ModelInfo(Struct, kw_only=True):
     def key(self) -> str:
         return f"{self.name}@{self.version}"
 
+    @property
+    def batch_bytes(self) -> int:
+        """Merging copies rows. That is free on the way to a GPU; on a CPU it pays only while a batch stays in cache."""
+        return 256 << 20 if self.backend == "tensorrt" else 4 << 20
+
     def adopt(self, verdict: Verdict) -> None:
         self.batching, self.batching_reason = verdict.batching, verdict.reason
         self.max_batch = min(self.max_batch, verdict.most_rows) if verdict.batching else 1

@@ -112,10 +112,11 @@ def test_a_drain_waits_for_a_remote_client_that_pauses_before_it_reads(up, pytho
 
 
 def test_a_farm_serves_with_its_output_closed(up, tmp_path):
-    up(Puppet(tmp_path).path, preexec_fn=lambda: os.closerange(1, 3))
+    up(Puppet(tmp_path).path, preexec_fn=lambda: os.closerange(0, 3))
     with FarmClient() as client:
         client.wait_ready(60)
         assert is_right(client.submit(row(1)), row(1))
+        assert os.readlink(f"/proc/{client.status()['workers'][0]['pid']}/fd/2") == os.devnull
 
 
 def test_an_engine_stops_cleanly(up, onnx_file, device):

@@ -90,8 +90,10 @@ def test_logs_carry_correlation_ids_and_keep_to_one_line(up, python_file, as_jso
     assert {pending.id, *ids("order-17")} == set(ids("ValueError")) and ids("order-17")
 
 
-def test_a_log_that_nobody_reads_does_not_stop_the_farm(onnx_file):
-    command = [*FARM, "up", onnx_file(DOUBLE), "--gpus", "none", "--log-level", "info", "--log-json"]
+@pytest.mark.parametrize("length", [10, 9000])
+def test_a_log_that_nobody_reads_does_not_stop_the_farm(python_file, length):
+    model = python_file(f"import farm\ndef model(x): raise farm.BadInput('x' * {length})")
+    command = [*FARM, "up", model, "--log-level", "info", "--log-json"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as farm, FarmClient() as client:
         try:
             client.wait_ready(60)
@@ -101,4 +103,4 @@ def test_a_log_that_nobody_reads_does_not_stop_the_farm(onnx_file):
         finally:
             farm.terminate()
         lines += farm.stderr.read()
-    assert "lines were dropped" in "".join(json.loads(line)["message"] for line in lines.splitlines())
+    assert "lines were dropped" in json.loads(lines.splitlines()[-2])["message"]

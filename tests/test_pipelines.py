@@ -1,11 +1,13 @@
 """What a Python model's own calls take from the request that it serves."""
 
+import os
+import signal
 import time
 from pathlib import Path
 
 import pytest
 from puppet import HOLD, Puppet, outstanding, row
-from support import wait_until, worker_pids
+from support import alive, wait_until, worker_pids
 
 CLIENT = "import os, time, farm\nclient = farm.FarmClient()\n"
 
@@ -32,6 +34,22 @@ def test_a_request_meets_one_line_up_of_models_across_a_reload(serve, python_fil
     assert [pending.result() for pending in early + late] == [*range(20)] * 2
     assert early[-1].timing.version != late[0].timing.version
     wait_until(lambda: len(client.status()["workers"]) == len(worker_pids(client)) == 3)
+
+
+def test_requests_start_over_if_the_old_version_that_they_would_call_dies(serve, python_file):
+    wait = "    while not os.path.exists('go'): time.sleep(0.01)\n"
+    outer = python_file(f"{CLIENT}def model(x):\n{wait}    return client.infer(x, 'inner')", "outer")
+    farm = serve(outer, python_file("def model(x): return x + 1", "inner"))
+    client = farm.client(120)
+    sent = [client.submit(tag, "outer") for tag in range(20)]
+    wait_until(lambda: outstanding(client) == 20)
+    (old,) = [worker["pid"] for worker in client.status()["workers"] if worker["models"] == ["inner"]]
+    python_file("def model(x): return x + 100", "inner")
+    farm.reload()
+    os.kill(old, signal.SIGKILL)
+    wait_until(lambda: not alive(old))
+    Path("go").touch()
+    assert [pending.result() for pending in sent] == list(range(100, 120))
 
 
 def test_a_call_takes_the_priority_of_the_request(serve, python_file, tmp_path):

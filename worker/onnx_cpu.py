@@ -16,7 +16,7 @@ class OnnxRunner:
 
     def __init__(self, source: Source, threads: int) -> None:
         model, inputs, outputs = signature.read_onnx(source)
-        quantizer = next((kind for kind in _operators(model.graph) if kind.startswith("DynamicQuantize")), None)
+        quantizer = _quantizer(model)
         self.mixing = f"{quantizer} takes one scale for the whole batch" if quantizer else ""
         del model  # before ONNX Runtime loads its own copy
         options = ort.SessionOptions()
@@ -61,8 +61,17 @@ class OnnxRunner:
                 profile[name] = low, (min(high[0], max(self._max_batch, low[0])), *high[1:])
 
 
-def _operators(graph: Any) -> Iterator[str]:
+def _quantizer(model: Any) -> str | None:
+    """An operator that quantizes something other than a weight as the model runs."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    nodes = (node for graph in (model.graph, *model.functions) for node in _nodes(graph))
+    return next(
+        (n.op_type for n in nodes if n.op_type.startswith("DynamicQuantize") and n.input[0] not in weights), None
+    )
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
     for node in graph.node:
-        yield node.op_type
+        yield node
         for attribute in node.attribute:
-            yield from _operators(attribute.g)
+            yield from _nodes(attribute.g)

@@ -201,19 +201,39 @@ class _Probe:
 
     def _try_large_batches(self, rows: Arrays, base: Outputs) -> None:
         """Up to the largest that will be merged, and for a quick model on to sizes that would be split."""
+        info, seconds = self._info, 0.0
         size = count = count_rows(rows)
-        merged, seconds = self._info.max_batch, 0.0
-        row_bytes = sum(array.nbytes for array in (*rows.values(), *base.values())) // count + 1
-        most = min(self._trials.most_rows(rows), max(merged, min(_LARGEST_ROWS, _LARGEST_BYTES // row_bytes)))
-        may_cap = self._info.backend != "tensorrt" and not self._config.max_batch
-        while size < most and (size < merged or seconds < _QUICK_SECONDS):
-            if may_cap and seconds > _SLOW_SECONDS:
+        bytes_in, bytes_out = (sum(array.nbytes for array in arrays.values()) // count + 1 for arrays in (rows, base))
+        most = self._trials.most_rows(rows)
+        merged = min(most, info.max_batch, info.batch_bytes // bytes_in)
+        while size < merged:
+            if seconds > _SLOW_SECONDS and info.backend != "tensorrt" and not self._config.max_batch:
                 self.most_rows = size
                 return
-            size = min(4 * size if size >= 8 else 8, most, merged if size < merged else most)
-            start = time.thread_time()  # not the clock, so that a busy host gets the same verdict
-            self._require_same_in(rows, base, self._trials.rng.integers(count, size=size).tolist(), f"among {size}")
-            seconds = time.thread_time() - start
+            size = min(merged, 4 * size if size >= 8 else 8)
+            seconds = self._require_same_among(rows, base, size)
+        split = min(most, _LARGEST_ROWS, _LARGEST_BYTES // (bytes_in + bytes_out))
+        with contextlib.suppress(_Unknown):  # the model need not take these
+            while size < split and seconds < _QUICK_SECONDS:
+                size = min(split, 4 * size)
+                seconds = self._require_same_among(rows, base, size)
+
+    def _require_same_among(self, rows: Arrays, base: Outputs, size: int) -> float:
+        """Returns the run's CPU time, which unlike the clock's is the same on a busy host."""
+        count = count_rows(rows)
+        order = self._trials.rng.permutation(size) % count
+        batch = pick(rows, order.tolist())
+        start = time.thread_time()
+        outputs = self._run(batch, f"{size} rows")
+        seconds = time.thread_time() - start
+        # Each row's copies lie between these two, which take far less memory to compare than all would.
+        for bound in (np.min, np.max):
+            bounds = {
+                name: np.concatenate([bound(array[order == row], 0, keepdims=True) for row in range(count)])
+                for name, array in outputs.items()
+            }
+            _require_same(base, bounds, self._rounding, f"among {size}")
+        return seconds
 
     def _require_same_in(self, rows: Arrays, base: Outputs, order: list[int], when: str) -> None:
         outputs = self._run(pick(rows, order), "one row alone" if len(order) == 1 else f"{len(order)} rows")

@@ -37,9 +37,9 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        for name in ("stdout", "stderr"):
+        for name in ("stdin", "stdout", "stderr"):
             if getattr(sys, name) is None:  # started with it closed; a socket would soon take its number
-                setattr(sys, name, nowhere := open(os.devnull, "w"))  # noqa: SIM115
+                setattr(sys, name, nowhere := open(os.devnull, "r+"))  # noqa: SIM115
                 os.set_inheritable(nowhere.fileno(), True)
         try:
             return super().invoke(ctx)
