@@ -18,7 +18,7 @@ from farm.worker.probe_padding import check_padding
 from farm.worker.runner import Outputs, Runner, run_now
 from farm.worker.trials import Trials, count_rows, pick
 
-_QUICK_SECONDS, _SLOW_SECONDS = 0.005, 0.25
+_QUICK_SECONDS, _SLOW_SECONDS = 0.005, 0.05
 _LARGEST_ROWS, _LARGEST_BYTES = 2048, 16 << 20
 _Limits = dict[str, float]  # the `difference` allowed, by output
 
