@@ -59,7 +59,9 @@ class Routes:
 
     def worker_of(self, form: bytes) -> str:
         """The worker of this farm whose Python model sent the form, if any."""
-        return route.via if (route := self.known.get(form)) else self._via(_parse(form))[0]
+        if route := self.known.get(form):
+            return route.via
+        return self._via(_parse(form))[0] if self._farm_id.encode() in form else ""  # spares most forms a second parse
 
     def model_of(self, form: bytes) -> str:
         """The served model that a refused form was meant for, if any."""

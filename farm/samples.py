@@ -94,7 +94,7 @@ def difference(first: Array, second: Array) -> float:
     masked = np.maximum(a, b) < _MASKED
     rest = sizes[~masked].max(initial=0)
     apart = 0 < 100 * rest < sizes[masked].min(initial=np.inf)
-    scale = np.where(masked, sizes, rest) if apart else sizes.max(initial=1e-30)
+    scale = np.where(masked, sizes, rest) if apart else sizes.max(initial=0)
     return float((np.abs(a - b) / np.maximum(scale, 1e-30)).max(initial=0))
 
 

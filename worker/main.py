@@ -92,6 +92,8 @@ def _work(supervisor: Channel, setup: Message, assignment: Assignment) -> int:
 
 
 def _load(assignment: Assignment, report: Callable[[str], None]) -> _Loaded:
+    if gone := next((source for source in assignment.sources if not os.path.exists(source.file)), None):
+        raise SetupError(f"something has removed {gone.file}, the farm's copy of {gone.name!r}. Run `farm reload`")
     runners: dict[str, Runner] = {}
     if assignment.gpu is None:
         for source in assignment.sources:
@@ -157,8 +159,6 @@ def _measure(source: Source, loaded: _Loaded, setup: Message) -> Message:
 
 @contextlib.contextmanager
 def _loading(source: Source) -> Iterator[None]:
-    if not os.path.exists(source.file):
-        raise SetupError(f"something has removed {source.file}, the farm's copy of {source.name!r}. Run `farm reload`")
     try:
         yield
     except FarmError as error:

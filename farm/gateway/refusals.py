@@ -58,10 +58,11 @@ _MESSAGE_CHARS = 2000  # gRPC carries the message in a header, and clients drop 
 def explain(error: Exception) -> tuple[int, str, str]:
     """The HTTP status, the gRPC status and the message. Never a traceback, which is for the farm's owner alone."""
     http, grpc = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
-    if not isinstance(error, FarmError):
+    if isinstance(error, FarmError):
+        log.info("refused with %d: %s", http, error.message)
+        message = error.message.encode(errors="backslashreplace")[:_MESSAGE_CHARS].decode(errors="ignore")
+    else:
         log.error("the gateway failed on a request", exc_info=error)
+        message = "the gateway failed on this request; the farm's log has the cause"
     error.__traceback__ = error.__context__ = None  # or its frames, and the request in them, would await a collection
-    if not isinstance(error, FarmError):
-        return http, grpc, "the gateway failed on this request; the farm's log has the cause"
-    log.info("refused with %d: %s", http, error.message)
-    return http, grpc, error.message.encode(errors="backslashreplace")[:_MESSAGE_CHARS].decode(errors="ignore")
+    return http, grpc, message
