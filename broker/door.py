@@ -27,6 +27,7 @@ class Entry(Struct, array_like=True, gc=False):
     priority: Annotated[int, Meta(ge=0, le=wire.MAX_PRIORITY)] = 0
     caller: Annotated[str, Meta(max_length=wire.MAX_CALLER_CHARS)] = ""
     resent: bool = False
+    movable: bool = False  # the client has another farm to try
 
 
 class Infer(Struct, array_like=True, tag=wire.INFER):
@@ -77,6 +78,7 @@ def admit(entry: Entry, frames: list[Any], route: Route, client: Any, owner: Own
     count, number = len(route.parts), owner.number if owner else 0
     jobs: list[Job] = []
     request = Request(client, entry.id, route, caller, entry.priority, size, now, deadline, jobs, [None] * count, count)
+    request.movable = entry.movable
     if count == 1:
         item = (route.parts[0][2], data, number, entry.out, deadline)
         jobs.append(Job(request, 0, route.rows, item, frames, route.group))

@@ -20,7 +20,7 @@ from farm.broker.scheduler import Scheduler
 from farm.broker.segments import Owner, Segments
 from farm.broker.stats import Stats
 from farm.channel import Channel, Message
-from farm.errors import BadInput, FarmError, Overloaded, Resend, WorkerLost
+from farm.errors import BadInput, FarmError, Resend, WorkerLost
 from farm.escort import escort_of
 from farm.spec import ModelInfo
 from farm.spin import Spinner
@@ -103,7 +103,7 @@ class Broker:
                 spinner.start(done, self._scheduler.requests + self._answered <= 1)
                 escort.review(done)
         for port in self._ports:
-            port.close()
+            port.close(encode((wire.WELCOME, wire.STOPPED, "", 0, 0)))
         self._workers.close()
         wire.context(os.getpid()).term()  # waits until the last replies have left
 
@@ -125,7 +125,7 @@ class Broker:
                 elif type(message) is door.Status:
                     port.send(client[1], encode((wire.REPORT, message.id, self._status(now))))
                 else:
-                    port.send(client[1], encode((wire.WELCOME, *self._welcome())))
+                    port.greet(client[1], encode((wire.WELCOME, *self._welcome())))
             if not wire.readable(router):
                 break
 
@@ -149,7 +149,7 @@ class Broker:
                 request = door.admit(entry, own_frames, route, client, owner, now)
                 try:
                     scheduler.submit(scheduler.models[route.key], request)
-                except Overloaded:
+                except FarmError:
                     request.jobs = []
                     raise
             except FarmError as error:
@@ -278,10 +278,10 @@ class Broker:
                 self._scheduler.retire(worker["name"])
 
     def _welcome(self) -> tuple[str, str, int, int]:
-        """The state, a note on it, and how much the clients may pipeline between them: half of the smallest queue."""
-        infos = [model.info for model in self._serving.values()]
-        window = min((info.max_queue for info in infos), default=0) // 2
-        window_bytes = min((info.max_queue_bytes for info in infos), default=0) // 2
+        """The state, a note on it, and the smallest of the models' windows."""
+        window, window_bytes = map(
+            min, zip(*[replies.window(model.info) for model in self._serving.values()] or [(0, 0)])
+        )
         return self._roster["state"], self._roster["note"], window, window_bytes
 
     def _status(self, now: float) -> dict[str, Any]:

@@ -14,6 +14,7 @@ _UNREAD_MESSAGES = 4096  # what ZeroMQ queues for one client: more than a client
 _UNREAD_BYTES = 2 << 30  # likewise; smaller messages than `wire.LARGE_BYTES` are bounded by their number
 _MARK_BYTES = 32 << 20
 _MAX_METERS = 1024
+_MAX_GREETED = 16384  # the latest clients, since ZeroMQ does not tell us who has left
 _BACKLOG_BYTES = 64 << 20
 _RESET = wire.encode((wire.RESET, "the client did not read its replies, so the farm let go of its requests"))
 
@@ -44,6 +45,7 @@ class Port:
         self.gone: list[bytes] = []  # clients whose requests should be dropped; for the loop to empty
         self.backlogs: dict[bytes, _Backlog] = {}
         self._meters: dict[bytes, _Meter] = {}
+        self._greeted: deque[bytes] = deque(maxlen=_MAX_GREETED)
         self.socket = wire.open_socket(zmq.ROUTER)
         self.socket.sndhwm = _UNREAD_MESSAGES
         self.socket.maxmsgsize = wire.MAX_REQUEST_BYTES
@@ -73,7 +75,14 @@ class Port:
             if not backlog.messages:
                 del self.backlogs[client]
 
-    def close(self) -> None:
+    def greet(self, client: bytes, welcome: bytes) -> None:
+        self._greeted.append(client)
+        self.send(client, welcome)
+
+    def close(self, farewell: bytes) -> None:
+        """The farewell tells clients that what is still unanswered was never read, and so has not run."""
+        for client in set(self._greeted):
+            self.send(client, farewell)
         self.socket.close(linger=-1)  # the supervisor bounds the wait
         if self._authenticator is not None:
             self._authenticator.stop()

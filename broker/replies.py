@@ -10,6 +10,7 @@ from farm import errors, wire
 from farm.broker.port import Port
 from farm.broker.stats import Stats
 from farm.broker.work import Request
+from farm.spec import ModelInfo
 
 log = logging.getLogger("farm.broker")
 _encoder = msgspec.msgpack.Encoder()
@@ -28,6 +29,11 @@ class Framed(msgspec.Struct):
 
 def encode(message: Any) -> bytes:
     return wire.MAGIC + _encoder.encode(message)
+
+
+def window(info: ModelInfo) -> tuple[int, int]:
+    """The requests and bytes that a model's clients may pipeline between them."""
+    return info.max_queue // 2, info.max_queue_bytes // 2
 
 
 def refuse(client: Client, request_id: int, model: str, error: errors.FarmError, stats: Stats, at_door: bool) -> None:
@@ -54,7 +60,7 @@ def answer(ended: list[Request], load: tuple[int, int], stats: Stats, now: float
         first = requests[0]
         frames = _lift_frames(requests) if with_frames or len(first.results) > 1 else ()
         replies = [(request.id, request.queued, request.results) for request in requests]
-        port.send(identity, encode((wire.DONE, load, first.stages, replies)), frames)
+        port.send(identity, encode((wire.DONE, load + window(first.route.model), first.stages, replies)), frames)
         model = stats.models[first.route.model.name]
         model.queued += [reply[1] for reply in replies]
         model.groups.append((len(replies), *first.stages[:3], now - first.arrived - first.queued))

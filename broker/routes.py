@@ -206,7 +206,7 @@ def _check_dtype(tensor: Tensor, spec: TensorSpec) -> None:
     if tensor.dtype not in tensors.NUMERIC and tensor.dtype not in tensors.TEXT:
         carried = ", ".join([*tensors.NUMERIC, *tensors.TEXT])
         raise BadInput(f"{spec.name}: got dtype {tensor.dtype[:50]!r}; the farm carries {carried}")
-    if spec.dtype and (tensor.dtype in tensors.TEXT) != (spec.dtype in tensors.TEXT):
+    if spec.dtype and (tensor.dtype in tensors.TEXT) != (spec.dtype in tensors.TEXT) and 0 not in tensor.shape:
         cure = "Pass text" if spec.dtype in tensors.TEXT else "Decode or tokenize it first, or in a Python model"
         raise BadInput(f"{spec.name}: got {tensor.dtype}, the model takes {spec.dtype}. {cure}")
 
@@ -237,6 +237,8 @@ def _check_shape(model: ModelInfo, spec: TensorSpec, shape: Shape, given: Shape)
         cure = ". That looks channels-last, and the model is channels-first: use np.moveaxis(x, -1, -3)"
     elif len(shape) >= 4 and fits((shape[0], *shape[2:], shape[1])):
         cure = ". That looks channels-first, and the model is channels-last: use np.moveaxis(x, -3, -1)"
+    elif fits((*given, 1)):
+        cure = ". It lacks a last axis of length 1: use x[..., None]"
     elif len(shape) == len(expected) - 1 and fits((1, *shape)):
         cure = ". Give the batch axis on every input or on none"
     elif len(shape) > len(expected) and 1 in shape:
@@ -283,6 +285,8 @@ def _count_rows(shapes: Mapping[str, Shape]) -> int:
 
 def _no_profile(model: ModelInfo, given: Mapping[str, Shape]) -> BadInput:
     got = ", ".join(f"{name} {list(shape)}" for name, shape in given.items())
+    if any(0 in shape for shape in given.values()):
+        return BadInput(f"got {got}, but model {model.name!r} takes no empty axis there")
     takes = " or ".join(
         ", ".join(f"{name} {describe_range(*bounds)}" for name, bounds in profile.items()) for profile in model.profiles
     )

@@ -13,6 +13,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from farm import wire
 from farm.broker.placement import Model, batch_limit, choose_worker, has_successor
 from farm.broker.queues import Line
 from farm.broker.shares import Shares
@@ -87,12 +88,19 @@ class Scheduler:
             del model.workers[worker]
             model.free.pop(worker, None)
             self._close_if_abandoned(model)
+            if model.current and not model.workers:
+                # Not those that have run: one that kills workers would go round the farms without using up its retries.
+                for request in list(self._relying_on(model.info.key)):
+                    if request.movable and request.queued < 0 and request.route.key == model.info.key:
+                        self._fail(request, Resend(wire.UNSERVED))
         for other in self.workers.values():
             self._offer(other)
 
     def submit(self, model: Model, request: Request) -> None:
-        """Accept a request whose ID its client has not outstanding, or raise `Overloaded`."""
+        """Accept a request whose ID its client has not outstanding, or raise `Overloaded` or `Resend`."""
         info = model.info
+        if request.movable and not model.workers:
+            raise Resend(wire.UNSERVED)
         if model.requests >= info.max_queue or (model.bytes + request.size > info.max_queue_bytes and model.requests):
             self._make_room(model, request)
         self.requests += 1

@@ -33,6 +33,7 @@ class Request(Struct, eq=False, gc=False):
     error: FarmError | None = None
     queued: float = -1.0  # seconds until its first job left for a worker
     stages: Any = None  # a worker's report of its batch, or the sum of several
+    movable: bool = False  # goes back to its client rather than wait for a model without workers
 
 
 class Job(Struct, eq=False, gc=False):

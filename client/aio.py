@@ -18,6 +18,7 @@ from farm.client.call import Call, Tagged
 from farm.client.directory import settings
 from farm.client.pump import CLOSED
 from farm.client.session import Session
+from farm.client.streams import stream_of
 from farm.errors import FarmError, Unavailable
 from farm.tensors import Array
 
@@ -48,8 +49,8 @@ class _LoopDriver:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.closed = False
         self._fd: int = session.selector.fileno()
-        self._turnstile: deque[asyncio.Future[None]] = deque()
-        self._moved_at = -math.inf  # when the turnstile last let someone through
+        self._turnstiles: dict[str, deque[asyncio.Future[None]]] = {}  # by stream
+        self._moved_at = -math.inf  # when a turnstile last let someone through
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._scheduled, self._scheduled_at = False, 0.0
@@ -72,13 +73,13 @@ class _LoopDriver:
             elif self.session.worth_sending(monotonic() - self._scheduled_at):
                 self._step()
 
-    async def wait_for_room(self, call: Call) -> None:
+    async def wait_for_room(self, call: Call, stream: str) -> None:
         """However long the line is, but not while it stands still for the call's whole timeout."""
         loop = asyncio.get_running_loop()
-        while not self.session.has_room() and not self.closed:
+        while not self.session.has_room(stream) and not self.closed:
             if (left := max(self._moved_at - call.created, 0) + call.deadline - monotonic()) <= 0:
                 raise call.found_no_room()
-            self._turnstile.append(turn := loop.create_future())
+            self._turnstiles.setdefault(stream, deque()).append(turn := loop.create_future())
             self._step_soon()
             timer = loop.call_later(left, _wake, turn)
             try:
@@ -147,11 +148,17 @@ class _LoopDriver:
 
     def _deliver(self) -> None:
         self.session.deliver()
-        # A few at a time: those woken take their room only in the loop's next turn.
-        for _ in range(len(self._turnstile) if self.closed else 64):
-            if not self._turnstile or not (self._turnstile[0].done() or self.closed or self.session.has_room()):
+        if self._turnstiles:
+            for stream, turnstile in self._turnstiles.items():
+                self._let_through(stream, turnstile)
+            self._turnstiles = {stream: turnstile for stream, turnstile in self._turnstiles.items() if turnstile}
+
+    def _let_through(self, stream: str, turnstile: deque[asyncio.Future[None]]) -> None:
+        """A few at a time: those woken take their room only in the loop's next turn."""
+        for _ in range(len(turnstile) if self.closed else 64):
+            if not turnstile or not (turnstile[0].done() or self.closed or self.session.has_room(stream)):
                 break
-            if not (turn := self._turnstile.popleft()).done():
+            if not (turn := turnstile.popleft()).done():
                 self._moved_at = monotonic()
                 turn.set_result(None)
             self._step_soon()  # also after a cancelled turn, or those behind it would wait for ever
@@ -191,11 +198,14 @@ class AsyncFarmClient:
         driver = self._attached()
         pending, call = self._new_call(driver, timeout)
         if not driver.session.has_room():
-            await driver.wait_for_room(call)
+            await driver.wait_for_room(call, stream_of(model, priority))
         driver.session.codec.fill(call, inputs, model, outputs, priority, named)
         call.patient = True
         driver.add(call)
-        return await pending
+        try:
+            return await pending
+        finally:
+            del pending  # a raised error's traceback holds this frame, so the frame must not hold the error
 
     def submit(
         self,

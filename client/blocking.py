@@ -126,8 +126,9 @@ class FarmClient:
             if failure is not None and not isinstance(failure, StopIteration):
                 raise failure
         finally:
-            for pending in ahead:
-                pending.cancel()
+            failure = None  # a raised error's traceback holds this frame, so the frame must not hold the error
+            while ahead:
+                ahead.popleft().cancel()
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Array:
         """An array in shared memory. A request borrows it without a copy; it is read-only until the farm is done."""

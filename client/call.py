@@ -48,6 +48,7 @@ class Call:
     staged: list[Staged] | None = None  # None if every tensor travels in the header
     size = 0
     priority = 0
+    stream = ""
     caller = ""
     named = False
     patient = False  # waits in the client while the farm's window is full
@@ -137,9 +138,12 @@ class Reply:
             self._driver.awaited.discard(self)
             self._driver.abandon(self.id)
             raise
-        if error is not None:
+        if error is None:
+            return value
+        try:
             raise error
-        return value
+        finally:
+            del error  # its traceback holds this frame; the cycle would keep the caller's inputs until a collection
 
     def settle(self, value: Any, error: BaseException | None, facts: tuple[Any, ...] | None) -> None:
         self._outcomes.put((value, error))
@@ -173,7 +177,10 @@ class Pending(Tagged, Future[Any]):
     def result(self, timeout: float | None = None) -> Any:
         if self._facts and self._state == "FINISHED" and self._exception is None:
             return self._result
-        return super().result(timeout if self._facts else self._driver.wait_for(self, timeout))
+        try:
+            return super().result(timeout if self._facts else self._driver.wait_for(self, timeout))
+        finally:
+            del self  # as in `Reply.result`
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         return super().exception(timeout if self._facts else self._driver.wait_for(self, timeout))

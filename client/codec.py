@@ -17,6 +17,7 @@ from farm import caller, tensors, wire
 from farm.client.arena import Arena, Slot
 from farm.client.call import Answerable, Call, Staged
 from farm.client.results import BRIEF_COPY_BYTES
+from farm.client.streams import stream_of
 from farm.client.threads import Lock
 from farm.errors import BadInput
 from farm.tensors import Array
@@ -80,7 +81,7 @@ class Codec:
         try:
             if outputs is not None:
                 outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-            call.form, small_bytes = _pack_form(model, tuple(described), outputs, caller.via)
+            call.form, small_bytes, call.stream = _describe(model, tuple(described), outputs, caller.via, call.priority)
         except (TypeError, UnicodeError):
             raise BadInput("the names of the model, its inputs and its outputs must be text") from None
         if small_bytes and not self._own:
@@ -176,10 +177,10 @@ def _check_size(size: int) -> None:
 
 
 @functools.lru_cache(4096)
-def _pack_form(
-    model: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...] | None, via: str | None
-) -> tuple[bytes, int]:
-    """The form, and the request's size if all its tensors are numbers that go in the header; else 0."""
+def _describe(
+    model: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...] | None, via: str | None, priority: int
+) -> tuple[bytes, int, str]:
+    """The form; the request's size if all its tensors are numbers that go in the header, else 0; and its stream."""
     form: bytes = msgpack.packb((model, inputs, outputs, via))
     if len(inputs) > wire.MAX_TENSORS or len(form) > wire.MAX_FORM_BYTES:
         raise BadInput(
@@ -188,4 +189,4 @@ def _pack_form(
         )
     sizes = [tensors.byte_size(dtype, shape) for _, dtype, shape in inputs]
     _check_size(sum(size for size in sizes if size > 0))
-    return form, sum(sizes) if all(0 <= size < wire.LARGE_BYTES for size in sizes) else 0
+    return form, sum(sizes) if all(0 <= size < wire.LARGE_BYTES for size in sizes) else 0, stream_of(model, priority)

@@ -11,6 +11,7 @@ from farm.client.directory import Directory
 from farm.client.link import Link
 
 _POLL_SECONDS = 0.02  # between asking a loading farm whether it is ready
+_REVIEW_SECONDS = 0.1
 
 
 class Farms:
@@ -34,11 +35,11 @@ class Farms:
         """The least loaded farm that can take the call now."""
         if call.form is None:
             welcomed = [link for link in self.links if link.state in ("loading", "stopping")]
-            return next(iter(self.ready + welcomed), None)
+            return min(self.ready + welcomed, key=lambda link: None in link.unserved, default=None)
         best = None
         for link in self.ready:
             lighter = best is None or len(link.calls) + link.load < len(best.calls) + best.load
-            if lighter and (not call.patient or link.has_room(call)):
+            if lighter and call.form not in link.unserved and (not call.patient or link.has_room(call)):
                 best = link
         return best
 
@@ -64,6 +65,11 @@ class Farms:
         self.due_at = min(self.due_at, link.retry_at)
         self._list_ready()
 
+    def pass_over(self, link: Link, form: bytes | None, now: float) -> None:
+        """The farm has no worker for this form's model, so for a moment others come first."""
+        link.unserved.add(form)
+        self.due_at = min(self.due_at, now + _REVIEW_SECONDS)
+
     def maintain(self, now: float) -> None:
         self.due_at = math.inf
         if now >= self._directory.refresh_at:
@@ -87,10 +93,11 @@ class Farms:
                 if not alive:
                     link.close()
                     self.set_state(link, "down", now)
+            link.unserved.clear()
             if link.state == "ready":
                 link.load //= 2  # or a farm that was once busy would never be tried again
         self._list_ready()
-        several = now + 0.1 if len(self.links) > 1 else math.inf
+        several = now + _REVIEW_SECONDS if len(self.links) > 1 else math.inf
         self.due_at = min(self.due_at, several, self._directory.refresh_at, *(link.retry_at for link in self.links))
 
     def explain(self) -> str:

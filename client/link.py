@@ -7,6 +7,7 @@ import selectors
 import socket
 import struct
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import msgpack
@@ -15,6 +16,7 @@ import zmq
 from farm import address, shm, wire
 from farm.client.arena import Slab
 from farm.client.call import Call, Staged
+from farm.client.streams import NOTHING, Held
 
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -36,11 +38,13 @@ class Link:
         self.retry_at = 0.0
         self.failures = 0
         self.calls: dict[int, Call] = {}
-        self.bytes = 0
-        self.window = self.window_bytes = 0
+        self.held = Held()
+        self.window: Sequence[int] = NOTHING  # the calls and bytes that all clients may pipeline to any model
+        self.windows: dict[str, Sequence[int]] = {}  # the same by stream, as its last reply gave them
         self.load = 0  # the farm's queue at its last reply
         self.crowd = 1  # the clients that share the window
-        self.full = False  # wait for an answer, or a moment, before sending more
+        self.full: set[str] = set()  # streams that wait for an answer, or a moment, before they send more
+        self.unserved: set[bytes | None] = set()  # forms whose model has just had no worker there
         self.answered_at = -math.inf
         self.requests: list[Any] = []  # to go out in the next message
         self.frames: list[Any] = []
@@ -107,8 +111,8 @@ class Link:
             self._monitor.close(0)
             self.socket.close()
         self.close_line()
-        self.socket, self.state, self.load, self.crowd, self.full = None, "down", 0, 1, False
-        self.calls, self.bytes, self.requests, self.frames = {}, 0, [], []
+        self.socket, self.state, self.load, self.crowd, self.full = None, "down", 0, 1, set()
+        self.calls, self.held, self.windows, self.requests, self.frames = {}, Held(), {}, [], []
 
     def close_line(self) -> None:
         if self._line is not None:
@@ -126,16 +130,20 @@ class Link:
 
     def has_room(self, call: Call) -> bool:
         """Whether the call fits in this client's share of the farm's window, which holds at least one."""
-        if self.full or not self.calls:
-            return not self.full
-        return len(self.calls) * self.crowd < self.window and (self.bytes + call.size) * self.crowd <= self.window_bytes
+        if call.stream in self.full:
+            return False
+        count, size = self.held.get(call.stream, NOTHING)
+        most, most_bytes = self.windows.get(call.stream) or self.window
+        return not count or (count * self.crowd < most and (size + call.size) * self.crowd <= most_bytes)
 
-    def back_off(self, now: float, pipelining: bool) -> bool:
-        """The farm's queue is full. Returns whether to wait: only while the farm is working for this client."""
-        self.full = pipelining and (len(self.calls) > 1 or now < self.answered_at + _RECENT_SECONDS)
-        if not self.full:
-            self.crowd = self.window + 1  # one at a time, so that the rest hear promptly too
-        return self.full
+    def back_off(self, stream: str, now: float, pipelining: bool) -> bool:
+        """The model's queue is full. Returns whether to wait: only while the farm is working for this client."""
+        if pipelining and (len(self.calls) > 1 or now < self.answered_at + _RECENT_SECONDS):
+            self.full.add(stream)
+            return True
+        self.full.discard(stream)
+        self.windows[stream] = NOTHING  # one at a time, so that the rest hear promptly too
+        return False
 
     def flush(self) -> None:
         requests, frames, self.requests, self.frames = self.requests, self.frames, [], []

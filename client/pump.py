@@ -113,7 +113,7 @@ class Pump:
         session, future = self.session, call.future
         assert future is not None
         try:
-            if call.patient and not session.has_room() and not self._wait_for_room(call):
+            if call.patient and not session.has_room(call.stream) and not self._wait_for_room(call):
                 session.codec.release(call)
                 return future.settle(None, call.found_no_room(), None)
             if self._closed:
@@ -171,21 +171,22 @@ class Pump:
         needed = self.awaited or self._blocked or self._observed or self._closed
         return not needed and monotonic() - self._attended_at < _WATCH_SECONDS
 
-    def _has_room(self) -> bool:
-        return self.session.has_room() or self._closed
-
     def _wait_for_room(self, call: Call) -> bool:
         """For no longer than the call's timeout."""
-        if not self._attend(self._has_room, call.deadline):
+
+        def has_room() -> bool:
+            return self.session.has_room(call.stream) or self._closed
+
+        if not self._attend(has_room, call.deadline):
             with self._room:
                 self._blocked += 1
                 try:
                     self._wake()
-                    self._room.wait_for(self._has_room, call.deadline - call.created)
+                    self._room.wait_for(has_room, call.deadline - call.created)
                 finally:
                     self._blocked -= 1
             self._attended_at = monotonic()
-        if found := monotonic() < call.deadline or self._has_room():  # another thread may have taken it since
+        if found := monotonic() < call.deadline or has_room():  # another thread may have taken it since
             call.restart()
         return found
 

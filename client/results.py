@@ -40,8 +40,19 @@ def read_result(parts: list[Any], frames: Iterator[Any], out: Slot | None, named
             else:
                 values.setdefault(name, []).append(array)
     if not whole:
-        values = {name: tensors.to_value(np.concatenate(arrays)) for name, arrays in values.items()}
+        values = {name: tensors.to_value(_join(name, arrays)) for name, arrays in values.items()}
     return (values if named or len(values) != 1 else values.popitem()[1]), large
+
+
+def _join(name: str, parts: list[Array]) -> Array:
+    try:
+        return np.concatenate(parts)
+    except ValueError:
+        shapes = " and ".join(map(str, sorted({part.shape for part in parts})[:2]))
+        raise ValueError(
+            f"the parts of this split request do not fit together: output {name!r} came as {shapes}. "
+            "Its size depends on the data, so send one row per request"
+        ) from None
 
 
 @functools.lru_cache(4096)

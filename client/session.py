@@ -23,7 +23,8 @@ from farm.client.farms import Farms
 from farm.client.link import Link
 from farm.client.results import read_result
 from farm.client.rooms import Rooms
-from farm.client.window import REQUESTS, Window
+from farm.client.streams import NOTHING, Held
+from farm.client.window import PARTS, REQUESTS, Window
 from farm.errors import BadInput, DeadlineExceeded, FarmError, ModelError, Unavailable
 
 _GRACE_SECONDS = 1.0  # how long a new call waits for a farm to appear
@@ -45,7 +46,7 @@ class Session:
         self._outcomes: deque[Outcome] = deque()
         self._calls: dict[int, Call] = {}
         self.selector = selectors.DefaultSelector()
-        self._bytes = 0  # of `_calls`
+        self._bytes, self._held = 0, Held()  # of `_calls`
         # Callers race on this one, as a lock would queue them up. It is zeroed with the inbox, so no slip lasts.
         self._inbox_bytes = 0
         self._window = Window()
@@ -73,9 +74,15 @@ class Session:
     def outstanding(self) -> int:
         return len(self._calls) + len(self._inbox)
 
-    def has_room(self) -> bool:
-        """Whether a caller that pipelines may go on."""
-        return len(self._calls) + len(self._inbox) < REQUESTS and self._bytes + self._inbox_bytes < self._window.bytes
+    def has_room(self, stream: str | None = None) -> bool:
+        """Whether a caller that pipelines may go on. However full the window, each stream may hold a part of one."""
+        unsent, unsent_bytes, most_bytes = len(self._inbox), self._inbox_bytes, self._window.bytes
+        if len(self._calls) + unsent < REQUESTS and self._bytes + unsent_bytes < most_bytes:
+            return True
+        if stream is None:
+            return False
+        count, size = self._held.get(stream, NOTHING)
+        return (count + unsent) * PARTS < REQUESTS and (size + unsent_bytes) * PARTS < most_bytes
 
     def worth_sending(self, gathering_seconds: float) -> bool:
         """Whether a caller that is still submitting should stop to send. The more it has in flight, the less haste."""
@@ -129,6 +136,7 @@ class Session:
             self._window.review(now, self._bytes, max((link.crowd for link in self._farms.links), default=1))
         if now >= self._farms.due_at and self._calls:
             self._farms.maintain(now)
+            self._retry = bool(self._waiting)
         if now >= self._sweep_at:
             self._sweep(now)
         if now >= self._trim_at or self.arena.dropped:
@@ -157,9 +165,10 @@ class Session:
             self._lose(link, now)
         self._waiting = {key: call for key, call in self._calls.items() if call.future is not None}
         self._calls = dict(self._waiting)
-        self._bytes = sum(call.size for call in self._calls.values())
+        self._bytes, self._held = sum(call.size for call in self._calls.values()), Held()
         for call in self._calls.values():
             call.link = None
+            self._held.add(call)
         self._retry = True
         self._sweep_at = self._farms.due_at = now
 
@@ -180,6 +189,7 @@ class Session:
         while self._inbox:
             if type(call := self._inbox.popleft()) is Call:
                 self._calls[call.id] = call
+                self._held.add(call)
         for call in list(self._calls.values()):
             self._end(call, Unavailable(reason))
         self._bytes = self._inbox_bytes = 0
@@ -187,13 +197,13 @@ class Session:
     def _send(self, now: float) -> None:
         if self._retry:
             self._retry = False
-            room = True
+            blocked = set()
             for call in list(self._waiting.values()):
-                if room or not call.patient:
+                if call.stream not in blocked or not call.patient:
                     if self._place(call, now):
                         del self._waiting[call.id]
                     elif call.patient:
-                        room = False
+                        blocked.add(call.stream)
         inbox, self._inbox_bytes = self._inbox, 0
         for _ in range(len(inbox)):
             entry = inbox[0]
@@ -203,6 +213,7 @@ class Session:
             else:
                 self._calls[entry.id] = entry
                 self._bytes += entry.size
+                self._held.add(entry)
                 if entry.deadline < self._sweep_at:
                     self._sweep_at = entry.deadline
                 if not self._place(entry, now):
@@ -218,7 +229,7 @@ class Session:
             return False
         call.link = link
         link.calls[call.id] = call
-        link.bytes += call.size
+        link.held.add(call)
         if call.form is None:
             link.send(wire.encode((wire.STATUS, call.id)))
             return True
@@ -231,8 +242,8 @@ class Session:
             out = (slab.number, offset, slab.slot_bytes) if link.share(slab) else None
         if (call.staged or out) and self._trim_at == math.inf:
             self._trim_at = now + IDLE_SECONDS
-        seconds = call.deadline - now
-        link.requests.append((call.id, call.form, data, seconds, out, call.priority, call.caller, call.sends > 0))
+        seconds, resent, movable = call.deadline - now, call.sends > 0, len(self._farms.links) > 1
+        link.requests.append((call.id, call.form, data, seconds, out, call.priority, call.caller, resent, movable))
         if link.frames or len(link.requests) >= _PER_MESSAGE:
             link.flush()
         return True
@@ -254,8 +265,15 @@ class Session:
                 self._on_failed(link, now, *fields)
             elif kind == wire.REPORT:
                 self._end(link.calls[fields[0]], None, fields[1])
+                if not fields[1]["ready"]:
+                    self._farms.pass_over(link, None, now)
             elif kind == wire.WELCOME:
-                state, link.trouble, link.window, link.window_bytes = fields
+                state, link.trouble, *link.window = fields
+                if state == wire.STOPPED:  # it has answered all that it read
+                    for call in list(link.calls.values()):
+                        call.reached = True
+                        self._take_back(call, now)
+                    state = "down"
                 # A draining farm still serves its own Python models. Another's it turns away, which settles it.
                 self._farms.set_state(link, "ready" if state == "stopping" and caller.via else state, now)
             else:
@@ -266,13 +284,15 @@ class Session:
     def _on_done(self, link: Link, frames: wire.Frames, load: list[int], stages: list[Any], replies: list[Any]) -> None:
         link.load = max(0, load[0] + len(replies) - len(link.calls))  # our own calls are counted where we choose
         unread, now = iter(frames), time.monotonic()
-        link.crowd, link.full, link.answered_at = load[1] or 1, False, now
+        link.crowd, link.answered_at = load[1] or 1, now
+        link.windows[link.calls[replies[0][0]].stream] = load[2:]
+        link.full.clear()
         for request_id, queued, parts in replies:
             call = link.calls[request_id]
             try:
                 value, large = read_result(parts, unread, call.out, call.named)
             except ValueError as error:
-                self._end(call, ModelError(f"the parts of this split request do not fit together: {error}"))
+                self._end(call, ModelError(str(error)))
                 continue
             if large or call.form in self._rooms.guesses:
                 self._rooms.learn(call.form, large)
@@ -281,13 +301,21 @@ class Session:
     def _on_failed(self, link: Link, now: float, request_id: int, fields: list[str], at_door: bool) -> None:
         call, error = link.calls[request_id], errors.from_wire(fields)
         full = at_door and call.patient and call.future is not None and isinstance(error, errors.Overloaded)
-        slowed = full and link.back_off(now, pipelining=len(self._calls) > 1)
+        slowed = full and link.back_off(call.stream, now, pipelining=len(self._calls) > 1)
         if call.future is None or not (slowed or isinstance(error, errors.Resend)):
             return self._end(call, error)
         if error.message in ("loading", "stopping"):
             self._farms.set_state(link, error.message, now)
+        elif error.message == wire.UNSERVED:
+            self._farms.pass_over(link, call.form, now)
         elif error.message.startswith(wire.NOT_HELD):
             link.stop_sharing(int(error.message.removeprefix(wire.NOT_HELD)))
+        self._take_back(call, now)
+
+    def _take_back(self, call: Call, now: float) -> None:
+        """The farm holds no part of the call."""
+        if call.future is None:
+            return self._end(call, None)
         self._unlink(call)
         self._wait(call, now)
 
@@ -311,10 +339,11 @@ class Session:
 
     def _sweep(self, now: float) -> None:
         due_at = math.inf
-        reachable = self._farms.reachable
         for link in self._farms.links:
+            self._read(link, now)  # an answer that came in time counts, however late we look
             if link.full:
-                link.full, self._retry = False, True
+                link.full, self._retry = set(), True
+        reachable = self._farms.reachable
         for call in [call for call in self._calls.values() if call.future is not None]:
             allowed = call.deadline - call.created
             if call.link is None and not reachable:
@@ -349,12 +378,13 @@ class Session:
         if call.staged:
             self.codec.release(call)
         self._bytes -= call.size
+        self._held.remove(call)
         del self._calls[call.id]
 
     def _unlink(self, call: Call) -> None:
         assert call.link is not None
         del call.link.calls[call.id]
-        call.link.bytes -= call.size
+        call.link.held.remove(call)
         call.link = None
         if call.out is not None:
             slot, call.out = call.out, None

@@ -28,7 +28,7 @@ def read_arrays(file: str | Path) -> Array | Arrays:
     except Exception as error:
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
         if "pickle" in str(reason):  # numpy's word for any file that it does not know
-            reason = "it is of another format, or holds Python objects"
+            reason = "it is of another format, or holds Python objects (save text with .astype(str))"
         raise BadInput(f"cannot read {file}: {reason}. It must be a .npy or .npz file of plain arrays") from None
     return arrays["arr_0"] if list(arrays) == ["arr_0"] else arrays
 

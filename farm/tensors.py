@@ -67,6 +67,9 @@ def _convert(value: Any) -> Array:
     array = np.asarray(value)
     if array.dtype.kind in "US" and isinstance(value, list | tuple):  # numpy spelt out the numbers of a mixed list
         return np.array(value, dtype=object)
+    huge = type(first) is int and array.dtype.kind == "f" and array.max() >= 2**63
+    if huge and all(type(item) is int for item in np.array(value, dtype=object).flat):
+        return np.array(value, np.uint64)  # numpy rounds whole numbers on both sides of 2**63 to floats
     return array
 
 
@@ -109,6 +112,8 @@ def cast(array: Array, source: str, target: str, name: str) -> Array:
     """`array` as type `target`. Float precision may be lost; a value that would overflow or truncate is refused."""
     if source == target:
         return array
+    if not array.size:  # such as [], which numpy takes for floats
+        return np.empty(array.shape, NUMERIC.get(target, object))
     if target in TEXT:
         try:
             items = [item.decode() if target == "str" else item.encode() for item in array.flat]

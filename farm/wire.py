@@ -25,11 +25,13 @@ MAGIC = b"farm" + bytes([VERSION])
 HELLO, INFER, CANCEL, STATUS = "hello", "infer", "cancel", "status"
 WELCOME, DONE, FAILED, REPORT, REFUSED, RESET = "welcome", "done", "failed", "report", "refused", "reset"
 NOT_HELD = "not held: "  # and a segment's number, as the message of a Resend
+UNSERVED = "unserved"  # another such message: the model has no worker
+STOPPED = "stopped"  # the state in a broker's last WELCOME
 # Broker to worker, which answers with DONE.
 RUN, FORGET, STOP = "run", "forget", "stop"
 
 MAX_REQUEST_BYTES = 2 << 30
-MAX_TENSORS = 256
+MAX_TENSORS = 1024
 MAX_DIMENSIONS = 32
 MAX_FORM_BYTES = 1 << 16
 MAX_CALLER_CHARS = 256

@@ -8,13 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import ROOT, save_onnx
+from support import ROOT, save_onnx, wait_until
 
 from farm import AsyncFarmClient, BadInput, DeadlineExceeded, Farm, FarmError, Unavailable
 from farm.client.window import REQUESTS
@@ -229,3 +230,19 @@ def test_the_fastapi_example_classifies_and_reports_an_absent_farm(up):
     finally:
         server.kill()
         server.wait()
+
+
+def test_an_answer_that_came_in_time_outlasts_a_blocked_loop(serve, python_file, tmp_path):
+    farm = serve(python_file(GATED))
+
+    async def main():
+        async with AsyncFarmClient(farm.address) as client:
+            await client.wait_ready()
+            pending = client.submit({"folder": [str(tmp_path)], "tag": [1]}, timeout=3)
+            expiry = time.monotonic() + 3
+            await asyncio.to_thread(wait_until, (tmp_path / "ran-1").exists)
+            (tmp_path / "open").touch()
+            wait_until(lambda: time.monotonic() > expiry)
+            return await pending
+
+    assert asyncio.run(main()) == [1]

@@ -1,6 +1,7 @@
 """Batching never changes an answer: many kinds of model in one farm, each held against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from support import save_onnx
@@ -69,6 +70,12 @@ MODELS = {
             q, s, z = DynamicQuantizeLinear(x) d = DequantizeLinear(q, s, z) y = ArgMax<axis=1>(d) }""",
         "DynamicQuantizeLinear takes one scale",
     ),
+    "cut_to_the_longest_row": (
+        """(float[n, t] x) => (float[n, 1] y) {
+            s = Sign(x) a = Abs(s) lengths = ReduceSum(a, second) most = ReduceMax<axes=[0], keepdims=0>(lengths)
+            stop = Cast<to=7>(most) kept = Slice(x, first, stop, second) y = ReduceMean<axes=[1]>(kept) }""",
+        MIXED,
+    ),
     "by_place": ("(float[4, 4] x) => (float[4, 4] y) { y = Mul(x, window) }", MIXED),
     "fixed_and_centred": (f"(float[4, 4] x) => (float[4, 4] y) {{ {MEAN} y = Sub(x, m) }}", MIXED),
     "integers": ("(int64[n, 4] x) => (int64[n, 4] y) { m = ReduceMax(x) y = Sub(x, m) }", MIXED),
@@ -136,6 +143,9 @@ def zoo(tmp_path_factory):
         "random_on": {**models["random"], "batching": "on"},
         "lookup": {**models["lookup"], "retries": 0},
         "dense_off": {**models["dense"], "batching": "off"},
+        "unnamed_off": {**models["unnamed_axes"], "batching": "off"},
+        "one_row_by_one": {**models["one_row"], "max_batch": 1},
+        "fixed_by_two": {**models["fixed"], "max_batch": 2},
         "dense_by_two": {**models["dense"], "max_batch": 2},
         "centred_by_one": {**models["centred"], "max_batch": 1},
         "padded": {"path": write(folder, "padded", MASKED), "padding": RULE},
@@ -199,6 +209,65 @@ def test_a_check_that_tells_nothing_says_how_to_settle_it(zoo, name, cause):
 def test_a_sample_or_the_setting_settles_it(zoo):
     settled = {"fussy_with_sample": True, "rank_with_sample": True, "random_on": True, "dense_off": False}
     assert {name: zoo.infos[name]["batching"] for name in settled} == settled
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("g = Equal(x, c) y = Cast<to=1>(g)", INDEPENDENT),
+        ("g = Equal(x, c) f = Cast<to=1>(g) m = ReduceMax(f) s = Cast<to=1>(x) y = Add(s, m)", MIXED),
+    ],
+)
+def test_the_check_reads_past_the_first_rows_of_a_sample(tmp_path, body, said):
+    path = save_onnx("m.onnx", f"(int64[n, 1] x) => (float[n, 1] y) {{ {body} }}", c=np.int64(77))
+    np.save("sample.npy", np.arange(50, 90)[:, None])
+    (report,) = load_once(load_config([path], None, {"gpus": "none", "sample": "sample.npy"}), print)
+    assert said in report["models"][0]["batching_reason"]
+
+
+def test_a_lone_sample_comes_back_alike_with_batching_on_and_off(zoo):
+    assert zoo.infer(np.ones(5), "unnamed_axes").shape == zoo.infer(np.ones(5), "unnamed_off").shape == (5,)
+
+
+def test_max_batch_does_not_misstate_a_fixed_batch(zoo):
+    assert zoo.infos["one_row_by_one"]["batching"] and zoo.infos["fixed_by_two"]["max_batch"] == 4
+
+
+def test_a_tied_vote_of_trees_falls_the_same_way_in_any_batch(serve):
+    trees, rng = 100, np.random.default_rng(0)
+    cuts, each = rng.permutation(trees) + 0.5, np.repeat(np.arange(trees), 3).tolist()
+    attributes = {
+        "nodes_treeids": each,
+        "nodes_nodeids": [0, 1, 2] * trees,
+        "nodes_featureids": [tree * (at % 3 == 0) for at, tree in enumerate(each)],
+        "nodes_values": np.repeat(cuts, 3).tolist(),
+        "nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"] * trees,
+        "nodes_truenodeids": [1, 0, 0] * trees,
+        "nodes_falsenodeids": [2, 0, 0] * trees,
+        "class_treeids": list(range(trees)),
+        "class_nodeids": [2] * trees,
+        "class_ids": [0] * trees,
+        "class_weights": [0.01] * trees,
+        "classlabels_int64s": [0, 1],
+    }
+    path = save_onnx("forest.onnx", f"(float[n, {trees}] x) => (int64[n] label, float[n, 2] p) {{ p = Neg(x) }}")
+    model = onnx.load(path)
+    node = onnx.helper.make_node("TreeEnsembleClassifier", ["x"], ["label", "p"], domain="ai.onnx.ml", **attributes)
+    model.graph.node[0].CopyFrom(node)
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    onnx.save(model, path)
+    ties = rng.permuted(np.tile(np.float32([-1, 200]), (100, trees // 2)), axis=1)
+    client = serve(path, batching="on").client()
+    assert client.infer(ties)["label"].tolist() == [client.infer(row)["label"] for row in ties]
+
+
+@pytest.mark.parametrize(("cell", "gates", "shape"), [("GRU", 3, (1, 0, 4)), ("LSTM", 4, (0, 5, 4))])
+def test_an_empty_input_that_would_abort_onnx_runtime_is_refused(serve, cell, gates, shape):
+    graph = f"""(float[n, t, 4] x) => (float[t, 1, n, 2] y) {{
+        s = Transpose<perm=[1, 0, 2]>(x) y = {cell}<hidden_size=2>(s, w, r) }}"""
+    path = save_onnx("m.onnx", graph, w=np.ones((1, 2 * gates, 4), "f"), r=np.ones((1, 2 * gates, 2), "f"))
+    with pytest.raises(BadInput, match="no empty axis"):
+        serve(path).client().infer(np.zeros(shape, np.float32))
 
 
 def test_max_batch_splits_only_independent_rows(zoo):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -331,3 +333,28 @@ def test_an_address_that_cannot_work_is_explained():
         FarmClient("localhost:5555")
     with pytest.raises(Unavailable, match="cannot use the farm at ipc:///tmp/xxx"):
         FarmClient("ipc:///tmp/" + "x" * 200).infer([1], timeout=0.3)
+
+
+@pytest.mark.parametrize("how", ["infer", "submit", "map", "asyncio"])
+def test_a_failed_request_lets_go_of_its_input_without_a_collection(client, how):
+    async def ask(x):
+        async with package.AsyncFarmClient(client.address) as other:
+            with contextlib.suppress(BadInput):
+                await other.infer(x, "none")
+
+    calls = {
+        "infer": lambda x: client.infer(x, "none"),
+        "submit": lambda x: client.submit(x, "none").result(),
+        "map": lambda x: list(client.map([x], "none")),
+        "asyncio": lambda x: asyncio.run(ask(x)),
+    }
+    x = np.zeros(4)
+    kept = weakref.ref(x)
+    gc.disable()
+    try:
+        with contextlib.suppress(BadInput):
+            calls[how](x)
+        del x
+        wait_until(lambda: kept() is None, 5)
+    finally:
+        gc.enable()

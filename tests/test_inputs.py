@@ -141,7 +141,7 @@ def zeros(*shape):
         ([np.ones(2), np.ma.masked_equal([1.0, 2.0], 2)], "float32", "masked"),
         ([1, b"a"], "echo", "object array of bytes, int"),
         (np.broadcast_to(zeros(1), (1 << 20, 1 << 20)), "float32", "Send it in parts"),
-        ({f"x{n}": 0 for n in range(wire.MAX_TENSORS + 1)}, "echo", "may hold 256"),
+        ({f"x{n}": 0 for n in range(wire.MAX_TENSORS + 1)}, "echo", "may hold 1024"),
         ("\ud800", "echo", "not valid Unicode"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isascii() else "",
@@ -169,3 +169,10 @@ def test_outputs_are_chosen_by_name(client):
 def test_a_request_at_the_limits_works(client):
     inputs = {f"x{n}": np.full([1] * wire.MAX_DIMENSIONS, n) for n in range(wire.MAX_TENSORS)}
     np.testing.assert_equal(client.infer(inputs, "echo"), inputs)
+
+
+def test_whole_numbers_on_both_sides_of_int64s_end_stay_exact(client):
+    numbers = [2**63 + 12345, 2**60 + 1]
+    assert client.infer(numbers, "echo").tolist() == numbers
+    with pytest.raises(BadInput, match="-1"):
+        client.infer([2**63, -1], "echo")

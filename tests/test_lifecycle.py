@@ -248,3 +248,14 @@ def test_a_file_at_the_address_is_not_overwritten(address):
 def test_down_without_a_farm_says_so(address):
     done = run_farm("down")
     assert done.returncode == 1 and f"no farm of yours runs at {address}" in done.stderr
+
+
+def test_a_command_says_that_the_supervisor_is_suspended(serve):
+    farm = serve()
+    os.kill(farm.pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: psutil.Process(farm.pid).status() == psutil.STATUS_STOPPED)
+        result = run_farm("down", "--address", farm.address)
+    finally:
+        os.kill(farm.pid, signal.SIGCONT)
+    assert result.returncode == 1 and f"kill -CONT {farm.pid}" in result.stderr

@@ -8,6 +8,7 @@ import pytest
 from support import DOUBLE, run_farm, save_onnx, wait_until
 
 from farm import BadInput, DeadlineExceeded, Farm, FarmClient, ModelError
+from farm.errors import SetupError
 
 SOURCE = """
 from __future__ import annotations
@@ -199,3 +200,19 @@ def test_only_local_callers_see_the_traceback(serve, python_file, tmp_path):
     assert type(local) is type(remote) is ModelError
     assert 'model.py", line 2' in local.traceback and "secret" in str(local)
     assert str(remote) == "model 'model' raised KeyError: ''"
+
+
+def test_an_empty_list_passes_for_text_both_ways(serve, python_file):
+    path = python_file("def model(words: list[str]): return [word.upper() for word in words]")
+    client = serve(path, outputs={"loud": {"dtype": "str"}}).client()
+    assert client.infer(["a"]) == ["A"] and client.infer([]) == []
+
+
+def test_a_script_that_serves_itself_unguarded_is_told_so(python_file):
+    path = python_file("""
+        from farm import Farm
+        def model(x): return x
+        Farm(f"{__file__}:model", gpus="none").start()
+    """)
+    with pytest.raises(SetupError, match='if __name__ == "__main__"'):
+        Farm(path, gpus="none").start()

@@ -2,15 +2,19 @@
 
 import contextlib
 import itertools
+import os
 import shutil
+import signal
 import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import Up, wait_until
+from puppet import outstanding
+from support import Up, wait_until, worker_pids
 
 from farm import FarmClient, Unavailable, keys
 from farm.client import directory
@@ -153,3 +157,38 @@ def test_no_request_is_lost_when_one_farm_is_killed_and_one_drained(fleet):
         wait_for_more(answered, [2])
         fleet.farms[:2] = [fleet.start(number) for number in (0, 1)]
         wait_for_more(answered, [0, 1, 2])
+
+
+def test_requests_leave_a_farm_whose_model_has_no_worker(serve, python_file, monkeypatch):
+    path = python_file("import os\nassert not os.path.exists('broken')\n" + MODEL)
+    farms = []
+    for number in "01":
+        monkeypatch.setenv("NUMBER", number)
+        farms.append(serve(path))
+    Path("open-1").touch()
+    addresses, watcher = [farm.address for farm in farms], farms[0].client()
+    with FarmClient(addresses, 1000) as client:
+        watcher.submit(np.array([-1]))
+        wait_until(Path("holding-0").exists)
+        sent = []
+        while outstanding(watcher) < 2:
+            sent.append(client.submit(np.array([len(sent)])))
+        Path("broken").touch()
+        os.kill(worker_pids(watcher)[0], signal.SIGKILL)
+        assert [pending.result(30).tolist() for pending in sent] == [[tag, 1] for tag in range(len(sent))]
+    for tag in range(10):
+        with FarmClient(addresses) as client:
+            assert client.infer(np.array([tag])).tolist() == [tag, 1]
+            client.wait_ready(30)
+    watcher.close()
+
+
+def test_a_drain_loses_nothing_that_may_run_only_once(serve, python_file, monkeypatch):
+    monkeypatch.setenv("NUMBER", "0")
+    farms = [serve(python_file(MODEL), retries=0) for _ in range(2)]
+    with FarmClient([farm.address for farm in farms]) as client, load(client) as answered:
+        for farm in farms * 2:
+            wait_for_more(answered, [0], 100)
+            farm.close()
+            farm.start()
+            wait_for_more(answered, [0], 500)

@@ -42,6 +42,11 @@ def test_verify_fails_a_model_that_differs_from_its_reference(onnx_file):
     assert result.returncode == 1 and "FAILED" in result.stdout
 
 
+def test_verify_says_that_a_random_model_cannot_be_compared(onnx_file):
+    result = run_farm("verify", onnx_file(DOUBLE.replace("Add(x, x)", "RandomUniformLike(x)")), "--gpus", "none")
+    assert result.returncode == 1 and "'y' differs from run to run" in result.stderr
+
+
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")

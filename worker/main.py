@@ -141,7 +141,9 @@ def _check(source: Source, runner: Runner, report: Callable[[str], None]) -> Ver
         report(f"warming {source.name}")
         info = runner.info
         info.adopt(verdict)
-        info.max_batch = min(info.max_batch, max(high for _, high in info.row_ranges({})))
+        if info.batching:
+            lows, highs = zip(*info.row_ranges({}))
+            info.max_batch = min(max(info.max_batch, min(lows)), max(highs))
         runner.warm()
     return verdict
 

@@ -18,7 +18,10 @@ class OnnxRunner:
         model, inputs, outputs = signature.read_onnx(source)
         quantizer = _quantizer(model)
         self.mixing = f"{quantizer} takes one scale for the whole batch" if quantizer else ""
+        operators = {node.op_type for node in _all_nodes(model)}
         del model  # before ONNX Runtime loads its own copy
+        if "TreeEnsembleClassifier" in operators:
+            threads = 1  # several would add up the trees in an order that depends on the batch, which flips tied votes
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.log_severity_level = 4  # its errors reach us as exceptions
@@ -37,7 +40,9 @@ class OnnxRunner:
                 profile[spec.name] = limits[0], limits[2]
             elif spec.shape:
                 high = tuple(UNBOUNDED if n < 0 else n for n in spec.shape)
-                profile[spec.name] = tuple(max(n, 0) for n in spec.shape), high
+                # ONNX Runtime aborts its process on an LSTM with an empty batch, and on a GRU with any empty axis.
+                least = (int("GRU" in operators or ("LSTM" in operators and not axis)) for axis in range(len(high)))
+                profile[spec.name] = tuple(map(max, spec.shape, least)), high
         self.info.profiles = [profile]
         self._max_batch = source.config.max_batch
         self._names = [spec.name for spec in outputs]
@@ -64,10 +69,12 @@ class OnnxRunner:
 def _quantizer(model: Any) -> str | None:
     """An operator that quantizes something other than a weight as the model runs."""
     weights = {tensor.name for tensor in model.graph.initializer}
-    nodes = (node for graph in (model.graph, *model.functions) for node in _nodes(graph))
-    return next(
-        (n.op_type for n in nodes if n.op_type.startswith("DynamicQuantize") and n.input[0] not in weights), None
-    )
+    quantizers = (node for node in _all_nodes(model) if node.op_type.startswith("DynamicQuantize"))
+    return next((node.op_type for node in quantizers if node.input[0] not in weights), None)
+
+
+def _all_nodes(model: Any) -> Iterator[Any]:
+    return (node for graph in (model.graph, *model.functions) for node in _nodes(graph))
 
 
 def _nodes(graph: Any) -> Iterator[Any]:

@@ -16,10 +16,11 @@ from farm.samples import Arrays, difference
 from farm.spec import UNBOUNDED, Verdict
 from farm.worker.probe_padding import check_padding
 from farm.worker.runner import Outputs, Runner, run_now
-from farm.worker.trials import Trials, count_rows, pick
+from farm.worker.trials import Trials, count_rows, pick, shortened
 
 _QUICK_SECONDS, _SLOW_SECONDS = 0.005, 0.05
 _LARGEST_ROWS, _LARGEST_BYTES = 2048, 16 << 20
+_SAMPLE_ROWS, _SAMPLE_SECONDS = 256, 2.0
 _Limits = dict[str, float]  # the `difference` allowed, by output
 
 
@@ -61,12 +62,15 @@ class _Probe:
 
     def decide(self) -> str:
         """Why rows may be merged. Raises if they may not."""
-        if obstacle := self._obstacle():
+        obstacle, off = self._obstacle(), self._config.batching == "off"
+        if obstacle or off:
             # Only to warm the model, which is not worth the risk of made-up integers: they may be sizes or divisors.
             if self._trials.sample or all(str(spec.dtype).startswith("float") for spec in self._info.inputs):
                 with contextlib.suppress(_Dependent):
-                    self._first_run(1)
-            raise _Dependent(obstacle)
+                    _, rows, base = self._first_run(1 if obstacle else 3)
+                    if not obstacle:  # and to learn which outputs go back without a batch axis, as a lone sample came
+                        self._require_batch_axis(base, count_rows(rows))
+            raise _Dependent('batching = "off"' if off else obstacle)
         size, rows, base = self._first_run(3)
         count = count_rows(rows)
         self._require_batch_axis(base, count)
@@ -84,6 +88,8 @@ class _Probe:
         self._require_same_in(rows, base, [*range(1, count), 0], "with its place in the batch")
         varied = self._vary_neighbours(rows, base, exact)
         varied |= self._try_other_rows({k: self._trials.signed(v) for k, v in rows.items()}, exact)
+        self._try_short_rows(rows, exact)
+        varied |= self._try_whole_sample(base, count, exact)
         if self._varies:
             self._try_other_size(size)
         _require_varied(base, varied)
@@ -91,8 +97,6 @@ class _Probe:
         return "its rows are independent"
 
     def _obstacle(self) -> str:
-        if self._config.batching == "off":
-            return 'batching = "off"'
         if self._trials.runner.unbatchable or not self._info.inputs:
             return self._trials.runner.unbatchable or "it has no inputs"
         first_axes = {spec.name: spec.shape[:1] for spec in self._info.inputs if spec.shape is not None}
@@ -147,7 +151,7 @@ class _Probe:
     def _require_one_row(self, rows: Arrays, base: Outputs, exact: _Limits) -> None:
         """Nothing can be merged, so this decides only whether several rows may be split."""
         # An engine that was built for one row looks fixed, whatever its ONNX file takes.
-        narrowed = self._config.max_batch == 1 or self._config.shapes
+        narrowed = self._info.backend == "tensorrt" and (self._config.max_batch == 1 or self._config.shapes)
         if narrowed or any((spec.shape or ())[:1] != (1,) for spec in self._info.inputs):
             raise _Unknown("its shape range allows only one row")
         if unsure := [spec.name for spec in self._info.outputs if (spec.shape or ())[:1] != (1,)]:
@@ -192,6 +196,30 @@ class _Probe:
     def _try_other_rows(self, rows: Arrays, exact: _Limits) -> set[str]:
         floats = any(array.dtype.kind == "f" for array in rows.values())
         return self._vary_neighbours(rows, base, exact) if floats and (base := self._attempt(rows)) else set()
+
+    def _try_short_rows(self, rows: Arrays, exact: _Limits) -> None:
+        """A model may cut a zero-padded batch down to its longest row."""
+        short = {name: shortened(array) for name, array in rows.items()}
+        mixed = {name: np.concatenate([short[name][:1], array[1:]]) for name, array in rows.items()}
+        if (among_short := self._attempt(short)) and (among_long := self._attempt(mixed)):
+            _require_same(pick(among_short, [0]), pick(among_long, [0]), exact, "beside longer rows")
+
+    def _try_whole_sample(self, base: Outputs, count: int, exact: _Limits) -> set[str]:
+        """Its rows among each other, and each among copies of itself. Returns the outputs that were seen to change."""
+        sample, until = self._trials.sample, time.monotonic() + _SAMPLE_SECONDS
+        varied: set[str] = set()
+        order = self._trials.rng.permutation(min(map(len, sample.values()))).tolist() if sample else []
+        for start in range(0, min(len(order), _SAMPLE_ROWS), count):
+            assert sample
+            group = [order[(start + place) % len(order)] for place in range(count)]
+            if together := self._attempt(pick(sample, group)):
+                varied |= _changed(base, together, exact)
+                for place, row in enumerate(group[:3]):
+                    if apart := self._attempt(pick(sample, [row] * count)):
+                        _require_same(pick(together, [place]), pick(apart, [place]), exact, "when its neighbours do")
+            if time.monotonic() > until:
+                break
+        return varied
 
     def _try_other_size(self, size: int) -> None:
         """An axis may look like the batch at one size alone."""

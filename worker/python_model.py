@@ -81,7 +81,7 @@ class PythonRunner:
         array, dtype = tensors.to_array(value, name)
         if (declared := self._declared.get(name, dtype)) == dtype:
             return array
-        if (declared in tensors.TEXT) != (dtype in tensors.TEXT):
+        if (declared in tensors.TEXT) != (dtype in tensors.TEXT) and array.size:
             raise BadInput(f"{name}: it is {dtype}, and is declared as {declared}")
         return tensors.cast(array, dtype, declared, name)
 

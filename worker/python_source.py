@@ -1,6 +1,7 @@
 """Runs the supervisor's copies of a Python model and its modules, as if they were the originals."""
 
 import inspect
+import os
 import sys
 import traceback
 import types
@@ -12,10 +13,16 @@ from farm.config import split_callable
 from farm.errors import DeadlineExceeded, SetupError, did_you_mean
 from farm.spec import Source
 
+_LOADING = "FARM_LOADED_BY"  # the models whose code has started this farm, one to a line
+
 
 def load(source: Source) -> Any:
     path, name = split_callable(source.config.path)
     file = Path(path)
+    hosts = os.environ.get(_LOADING, "")
+    if source.config.path in hosts.splitlines():
+        raise SetupError(f'{file.name} starts a farm that serves it. Put that under `if __name__ == "__main__":`')
+    os.environ[_LOADING] = f"{hosts}\n{source.config.path}"
     module = types.ModuleType(file.stem if file.stem not in sys.modules else f"farm_model_{file.stem}")
     module.__file__ = path
     sys.modules[module.__name__] = module

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from farm import tensors
+from farm import tensors, wire
 from farm.errors import SetupError, did_you_mean
 from farm.spec import Source, TensorSpec
 
@@ -23,6 +23,11 @@ def read_onnx(source: Source) -> tuple[Any, list[TensorSpec], list[TensorSpec]]:
     constants = {tensor.name for tensor in graph.initializer}
     given = [value for value in graph.input if value.name not in constants]
     inputs, outputs = [_spec(source, value) for value in given], [_spec(source, value) for value in graph.output]
+    if len(inputs) > wire.MAX_TENSORS:
+        raise SetupError(
+            f"{source.config.path} has {len(inputs):,} inputs, and a request holds up to {wire.MAX_TENSORS:,}. "
+            "Export it with its columns joined in one tensor"
+        )
     batch_names = {_first_axis(value) for value in given}
     for spec, value in zip(outputs, graph.output):
         spec.per_row = bool(spec.shape) and _first_axis(value) in batch_names - {""}

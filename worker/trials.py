@@ -70,6 +70,17 @@ class Trials:
         return self.info.row_ranges({name: array.shape for name, array in rows.items()})
 
 
+def shortened(array: Array) -> Array:
+    """As if each row were half as long and padded with zeros. One whole number to a row is taken for its length."""
+    if array.dtype.kind == "O":
+        return array
+    if array.dtype.kind in "iu" and array.size == len(array):
+        return np.asarray(array - array // 2)
+    short, kept = np.zeros_like(array), (slice(None), *(slice((size + 1) // 2) for size in array.shape[1:]))
+    short[kept] = array[kept]
+    return short
+
+
 def count_rows(rows: Arrays) -> int:
     return len(next(iter(rows.values())))
 

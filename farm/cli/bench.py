@@ -18,7 +18,7 @@ from farm.cli import describe, options
 from farm.cli.private import private_farm
 from farm.cli.progress import Progress
 from farm.config import load_config
-from farm.errors import BadInput, FarmError, SetupError, Unavailable
+from farm.errors import BadInput, FarmError, ModelError, SetupError, Unavailable
 from farm.spec import ModelInfo
 from farm.spin import usable_cores
 from farm.supervisor.oneshot import load_once
@@ -87,7 +87,10 @@ def bench(
             status = client.status()
         infos = {info.name: info for info in describe.infos(status)}
         info = infos[_only(name, list(infos))]
-        checked = cases.answer(client, info, cases.inputs_for(info, sample, size))
+        try:
+            checked = cases.answer(client, info, cases.inputs_for(info, sample, size))
+        except ModelError as error:
+            raise ModelError(f"{error.message}\nGive inputs that it takes with --sample", error.traceback) from None
         target, runner = Target(client.address, keys, info.name, checked), stack.enter_context(Runner(clients))
 
         def run(load: Load) -> Result:

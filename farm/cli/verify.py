@@ -17,7 +17,7 @@ from farm.samples import Arrays
 from farm.spec import ModelInfo
 
 Run = Callable[[Arrays], Arrays]
-_REQUESTS = 16
+_REQUESTS, _ROWS = 16, 3
 _TIMEOUT_S = 600
 
 
@@ -70,6 +70,10 @@ def _verify(
     reference = reference or (model.path if model.path.lower().endswith(".onnx") else None)
     truth = _onnx_runtime(reference) if reference else served
     requests, expected = _cases(info, model, truth)
+    limit = samples.tolerance(info) if tolerance is None else tolerance
+    for name, again in truth(requests[0]).items():
+        if samples.difference(expected[0][name], again) > limit:
+            raise SetupError(f"model {info.name!r} cannot be verified: its output {name!r} differs from run to run")
     alone = list(map(served, requests))
     together = [client.submit(inputs, info.name, named=True) for inputs in requests]
     batched = [(want, _arrays(pending.result())) for want, pending in zip(expected, together)]
@@ -80,7 +84,6 @@ def _verify(
         rows = served({name: np.concatenate([requests[i][name] for i in alike]) for name in requests[0]})
         shares = {name: np.array_split(array, len(alike)) for name, array in rows.items()}
         batched += [(expected[i], {name: shares[name][at] for name in shares}) for at, i in enumerate(alike)]
-    limit = samples.tolerance(info) if tolerance is None else tolerance
     click.echo(describe.model(info))
     against = "ONNX Runtime" if reference else "its own answers alone (--reference adds ONNX Runtime)"
     click.echo(f"  worst error in {len(requests)} requests, against {against}; {limit:g} is allowed")
@@ -103,7 +106,7 @@ def _verify(
 def _cases(info: ModelInfo, model: ModelConfig, truth: Run) -> tuple[list[Arrays], list[Arrays]]:
     """Requests that the model can answer, and their right answers."""
     failure = None
-    for size in samples.SIZES[:1] if model.sample else samples.SIZES:
+    for size in samples.SIZES[:1] if model.sample else (*samples.SIZES, _ROWS):  # a later axis may be a batch too
         try:
             requests = _sampled(info, model.sample) if model.sample else _made_up(info, size)
             return requests, list(map(truth, requests))
@@ -127,7 +130,7 @@ def _sampled(info: ModelInfo, file: str) -> list[Arrays]:
 def _made_up(info: ModelInfo, size: int) -> list[Arrays]:
     rng = np.random.default_rng(1)
     sizes = [size - index % 3 if info.padding else size for index in range(_REQUESTS)]
-    return [samples.made_up(info, samples.shapes(info, 1 if info.batching else 3, n), rng) for n in sizes]
+    return [samples.made_up(info, samples.shapes(info, 1 if info.batching else _ROWS, n), rng) for n in sizes]
 
 
 def _onnx_runtime(file: str) -> Run:

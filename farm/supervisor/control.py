@@ -24,8 +24,7 @@ class ControlServer:
         with contextlib.suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()
-                _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                if uid not in (0, os.geteuid()):
+                if _peer(connection)[1] not in (0, os.geteuid()):
                     connection.close()
                     continue
                 connection.setblocking(True)
@@ -42,6 +41,7 @@ class ControlServer:
 def command(farm: str | None, message: Message, on_note: Callable[[str], None] = lambda note: None) -> Message:
     """Have the farm's supervisor carry out a command. Returns the roster after it, or nothing after `down`."""
     with _connect(address.resolve(farm)) as connection:
+        _refuse_if_suspended(_peer(connection)[0])
         channel = Channel(connection)
         channel.send(message)
         while (answer := channel.receive()) is not None:
@@ -53,6 +53,17 @@ def command(farm: str | None, message: Message, on_note: Callable[[str], None] =
     if message["command"] != "down":
         raise Unavailable("the farm stopped before it had carried out the command")
     return {}
+
+
+def _peer(connection: socket.socket) -> tuple[int, int, int]:
+    """The process, user and group at the other end."""
+    return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+
+
+def _refuse_if_suspended(pid: int) -> None:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+        if b"\nState:\tT" in status.read():
+            raise Unavailable(f"the farm's supervisor is suspended. Resume it with `fg`, or `kill -CONT {pid}`")
 
 
 def _connect(farm: str) -> socket.socket:

@@ -1,0 +1,60 @@
+"""One client's backlog for a model holds up neither its other models nor its more urgent requests."""
+
+import asyncio
+
+import pytest
+from puppet import HOLD, Puppet, is_right, outstanding, row
+from support import wait_until
+
+from farm import AsyncFarmClient
+from farm.client.window import REQUESTS
+
+
+@pytest.fixture
+def puppet(tmp_path):
+    return Puppet(tmp_path)
+
+
+@pytest.mark.parametrize("max_queue", [4, 65536])
+def test_submit_passes_a_backlog_for_another_model(serve, puppet, max_queue):
+    client = serve(
+        models={"slow": {"path": puppet.path, "max_queue": max_queue}, "idle": {"path": puppet.path}}
+    ).client()
+    backlog = [client.submit(row(1, HOLD), "slow") for _ in range(REQUESTS)]
+    assert all(is_right(client.submit(row(tag), "idle"), row(tag)) for tag in range(2, 20))
+    assert not any(pending.done() for pending in backlog)
+    puppet.release(1)
+    assert all(is_right(pending, row(1, HOLD)) for pending in backlog)
+
+
+def test_an_urgent_coroutine_passes_its_clients_backlog(serve, puppet):
+    farm = serve(puppet.path)
+    watcher = farm.client()
+    puppet.hold(watcher, 1)
+
+    async def main():
+        async with AsyncFarmClient(farm.address) as client:
+            backlog = asyncio.gather(*(client.infer(row(2)) for _ in range(3 * REQUESTS)))
+            await asyncio.to_thread(wait_until, lambda: outstanding(watcher) == REQUESTS + 1)
+            urgent = asyncio.create_task(client.infer(row(3), priority=9))
+            await asyncio.to_thread(wait_until, lambda: outstanding(watcher) == REQUESTS + 2)
+            puppet.release(1)
+            await backlog
+            return await urgent
+
+    assert asyncio.run(main()).tolist() == [[6, 0]]
+
+
+def test_a_client_learns_of_a_queue_that_a_reload_has_lengthened(serve, puppet, tmp_path):
+    config = tmp_path / "farm.toml"
+    config.write_text(f'[models.m]\npath = "{puppet.path}"\nmax_queue = 4\n')
+    farm = serve(config=config)
+    client = farm.client()
+    client.infer(row(1))
+    config.write_text(config.read_text().replace("= 4", "= 400"))
+    farm.reload()
+    client.infer(row(1))
+    sent = [client.submit(row(2, HOLD)) for _ in range(50)]
+    wait_until(lambda: outstanding(client) == 50)
+    puppet.release(2)
+    assert all(is_right(pending, row(2, HOLD)) for pending in sent)
