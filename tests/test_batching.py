@@ -72,8 +72,8 @@ MODELS = {
     ),
     "cut_to_the_longest_row": (
         """(float[n, t] x) => (float[n, 1] y) {
-            s = Sign(x) a = Abs(s) lengths = ReduceSum(a, second) most = ReduceMax<axes=[0], keepdims=0>(lengths)
-            stop = Cast<to=7>(most) kept = Slice(x, first, stop, second) y = ReduceMean<axes=[1]>(kept) }""",
+            b = Cast<to=9>(x) a = Cast<to=7>(b) lengths = ReduceSum(a, second)
+            stop = ReduceMax<axes=[0], keepdims=0>(lengths) kept = Slice(x, first, stop, second) y = ReduceMean<axes=[1]>(kept) }""",
         MIXED,
     ),
     "by_place": ("(float[4, 4] x) => (float[4, 4] y) { y = Mul(x, window) }", MIXED),
@@ -258,7 +258,9 @@ def test_a_tied_vote_of_trees_falls_the_same_way_in_any_batch(serve):
     onnx.save(model, path)
     ties = rng.permuted(np.tile(np.float32([-1, 200]), (100, trees // 2)), axis=1)
     client = serve(path, batching="on").client()
-    assert client.infer(ties)["label"].tolist() == [client.infer(row)["label"] for row in ties]
+    alone = [client.infer(row)["label"] for row in ties]
+    for parts in (1, 10):
+        assert [label for part in np.split(ties, parts) for label in client.infer(part)["label"]] == alone
 
 
 @pytest.mark.parametrize(("cell", "gates", "shape"), [("GRU", 3, (1, 0, 4)), ("LSTM", 4, (0, 5, 4))])

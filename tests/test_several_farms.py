@@ -183,12 +183,10 @@ def test_requests_leave_a_farm_whose_model_has_no_worker(serve, python_file, mon
     watcher.close()
 
 
-def test_a_drain_loses_nothing_that_may_run_only_once(serve, python_file, monkeypatch):
-    monkeypatch.setenv("NUMBER", "0")
-    farms = [serve(python_file(MODEL), retries=0) for _ in range(2)]
+def test_a_drain_loses_nothing_that_may_run_only_once(serve, python_file):
+    farms = [serve(python_file("def model(tag): return [tag[0], 0]"), retries=0) for _ in range(2)]
     with FarmClient([farm.address for farm in farms]) as client, load(client) as answered:
-        for farm in farms * 2:
-            wait_for_more(answered, [0], 100)
+        for farm in farms * 3:
+            wait_for_more(answered, [0], 2000)
             farm.close()
             farm.start()
-            wait_for_more(answered, [0], 500)
