@@ -26,7 +26,7 @@ from farm.tensors import Array
 class AsyncPending(Tagged, asyncio.Future[Any]):
     """An `asyncio.Future` for one request. Cancelling it keeps the request from running, if it has not."""
 
-    __slots__ = ("_client", "_driver")
+    __slots__ = ("_client", "_driver", "_facts", "id")
     _driver: "_LoopDriver"
     _client: object  # an unreferenced client closes, which must wait for its requests
 
@@ -267,7 +267,7 @@ class AsyncFarmClient:
         if driver.closed:
             raise Unavailable(CLOSED)
         pending = AsyncPending(loop=driver.loop)
-        pending._driver, pending._client = driver, self
+        pending._driver, pending._client, pending._facts = driver, self, None
         return pending, driver.session.codec.new_call(pending, timeout, self.timeout)
 
     def _attached(self) -> _LoopDriver:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from farm import caller
 from farm.client.arena import Slot
 from farm.client.rooms import Guess
+from farm.client.streams import Tally
 from farm.client.threads import Condition
 from farm.errors import DeadlineExceeded
 
@@ -42,27 +43,29 @@ class Staged(NamedTuple):
 class Call:
     """Made by any thread; once handed to the session, touched only by whoever drives it."""
 
-    # Defaults live on the class, since setting them anew for each request would be a tenth of its cost.
-    form: bytes | None = None  # None asks for the farm's status
-    data: Sequence[Any] = ()  # per tensor: bytes, a memoryview for a frame, or Staged
-    staged: list[Staged] | None = None  # None if every tensor travels in the header
-    size = 0
-    priority = 0
-    stream = ""
-    caller = ""
-    named = False
-    patient = False  # waits in the client while the farm's window is full
-    link: "Link | None" = None
-    out: Slot | None = None  # where the worker may write large outputs
+    __slots__ = (
+        *("id", "future", "created", "deadline", "form", "data", "staged", "size", "priority", "stream", "caller"),
+        *("named", "patient", "total", "link", "share", "out", "guess", "sends", "reached"),
+    )
+    total: Tally  # its stream's, once the session has taken it from the inbox
+    share: Tally  # its stream's on its link
     guess: Guess  # what `out` was sized by
-    sends = 0
-    reached = False  # a farm was serving during its life, and may just be restarting
 
     def __init__(self, id: int, future: "Answerable", timeout: float) -> None:
         self.id = id
         self.future: Answerable | None = future  # None once the caller has its outcome
         self.created = now = time.monotonic()
         self.deadline = now + timeout
+        self.form: bytes | None = None  # None asks for the farm's status
+        self.data: Sequence[Any] = ()  # per tensor: bytes, a memoryview for a frame, or Staged
+        self.staged: list[Staged] | None = None  # None if every tensor travels in the header
+        self.size = self.priority = self.sends = 0
+        self.stream = self.caller = ""
+        self.named = False
+        self.patient = False  # waits in the client while the farm's window is full
+        self.link: Link | None = None
+        self.out: Slot | None = None  # where the worker may write large outputs
+        self.reached = False  # a farm was serving during its life, and may just be restarting
 
     def restart(self) -> None:
         """Waiting for room in the client's window does not use up a timeout, though it cannot put off a pipeline's."""
@@ -90,7 +93,7 @@ class Tagged:
 
     id: int
     """The correlation ID, which also appears in the farm's logs."""
-    _facts: tuple[Any, ...] | None = None
+    _facts: tuple[Any, ...] | None
 
     @property
     def timing(self) -> Timing | None:
@@ -164,10 +167,14 @@ class _Waiters(list[Any]):
 class Pending(Tagged, Future[Any]):
     """A `concurrent.futures.Future` for one request. Cancelling it keeps the request from running, if it has not."""
 
-    _state, _result, _exception = "PENDING", None, None
+    __slots__ = (
+        *("id", "_facts", "_driver", "_client"),
+        *("_state", "_result", "_exception", "_done_callbacks", "_condition", "_waiters"),
+    )
 
     def __init__(self, driver: Driver, client: object) -> None:
         # In place of Future's own, most of whose time goes into a condition that we would throw away.
+        self._state, self._result, self._exception, self._facts = "PENDING", None, None, None
         self._done_callbacks: list[Any] = []
         self._condition = Condition()
         self._waiters = waiters = _Waiters()

@@ -16,7 +16,7 @@ import zmq
 from farm import address, shm, wire
 from farm.client.arena import Slab
 from farm.client.call import Call, Staged
-from farm.client.streams import NOTHING, Held
+from farm.client.streams import Tallies
 
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -38,9 +38,8 @@ class Link:
         self.retry_at = 0.0
         self.failures = 0
         self.calls: dict[int, Call] = {}
-        self.held = Held()
-        self.window: Sequence[int] = NOTHING  # the calls and bytes that all clients may pipeline to any model
-        self.windows: dict[str, Sequence[int]] = {}  # the same by stream, as its last reply gave them
+        self.shares = Tallies()
+        self.window: Sequence[int] = (0, 0)  # for a stream that has had no reply to tell its own
         self.load = 0  # the farm's queue at its last reply
         self.crowd = 1  # the clients that share the window
         self.full: set[str] = set()  # streams that wait for an answer, or a moment, before they send more
@@ -112,7 +111,7 @@ class Link:
             self.socket.close()
         self.close_line()
         self.socket, self.state, self.load, self.crowd, self.full = None, "down", 0, 1, set()
-        self.calls, self.held, self.windows, self.requests, self.frames = {}, Held(), {}, [], []
+        self.calls, self.shares, self.requests, self.frames = {}, Tallies(), [], []
 
     def close_line(self) -> None:
         if self._line is not None:
@@ -132,9 +131,9 @@ class Link:
         """Whether the call fits in this client's share of the farm's window, which holds at least one."""
         if call.stream in self.full:
             return False
-        count, size = self.held.get(call.stream, NOTHING)
-        most, most_bytes = self.windows.get(call.stream) or self.window
-        return not count or (count * self.crowd < most and (size + call.size) * self.crowd <= most_bytes)
+        share, crowd = self.shares[call.stream], self.crowd
+        calls, size = share.window or self.window
+        return not share.calls or (share.calls * crowd < calls and (share.bytes + call.size) * crowd <= size)
 
     def back_off(self, stream: str, now: float, pipelining: bool) -> bool:
         """The model's queue is full. Returns whether to wait: only while the farm is working for this client."""
@@ -142,7 +141,7 @@ class Link:
             self.full.add(stream)
             return True
         self.full.discard(stream)
-        self.windows[stream] = NOTHING  # one at a time, so that the rest hear promptly too
+        self.shares[stream].window = (0, 0)  # one at a time, so that the rest hear promptly too
         return False
 
     def flush(self) -> None:

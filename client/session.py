@@ -23,7 +23,7 @@ from farm.client.farms import Farms
 from farm.client.link import Link
 from farm.client.results import read_result
 from farm.client.rooms import Rooms
-from farm.client.streams import NOTHING, Held
+from farm.client.streams import Tallies, Tally
 from farm.client.window import PARTS, REQUESTS, Window
 from farm.errors import BadInput, DeadlineExceeded, FarmError, ModelError, Unavailable
 
@@ -46,7 +46,7 @@ class Session:
         self._outcomes: deque[Outcome] = deque()
         self._calls: dict[int, Call] = {}
         self.selector = selectors.DefaultSelector()
-        self._bytes, self._held = 0, Held()  # of `_calls`
+        self._bytes, self._totals = 0, Tallies()  # of `_calls`
         # Callers race on this one, as a lock would queue them up. It is zeroed with the inbox, so no slip lasts.
         self._inbox_bytes = 0
         self._window = Window()
@@ -81,8 +81,8 @@ class Session:
             return True
         if stream is None:
             return False
-        count, size = self._held.get(stream, NOTHING)
-        return (count + unsent) * PARTS < REQUESTS and (size + unsent_bytes) * PARTS < most_bytes
+        total = self._totals.get(stream) or Tally()
+        return (total.calls + unsent) * PARTS < REQUESTS and (total.bytes + unsent_bytes) * PARTS < most_bytes
 
     def worth_sending(self, gathering_seconds: float) -> bool:
         """Whether a caller that is still submitting should stop to send. The more it has in flight, the less haste."""
@@ -165,10 +165,10 @@ class Session:
             self._lose(link, now)
         self._waiting = {key: call for key, call in self._calls.items() if call.future is not None}
         self._calls = dict(self._waiting)
-        self._bytes, self._held = sum(call.size for call in self._calls.values()), Held()
-        for call in self._calls.values():
+        self._bytes, self._totals = 0, Tallies()
+        for call in self._waiting.values():
             call.link = None
-            self._held.add(call)
+            self._take_on(call)
         self._retry = True
         self._sweep_at = self._farms.due_at = now
 
@@ -188,8 +188,7 @@ class Session:
     def _end_all(self, reason: str) -> None:
         while self._inbox:
             if type(call := self._inbox.popleft()) is Call:
-                self._calls[call.id] = call
-                self._held.add(call)
+                self._take_on(call)
         for call in list(self._calls.values()):
             self._end(call, Unavailable(reason))
         self._bytes = self._inbox_bytes = 0
@@ -211,9 +210,7 @@ class Session:
                 if entry in self._calls:
                     self._give_up(self._calls[entry], None)
             else:
-                self._calls[entry.id] = entry
-                self._bytes += entry.size
-                self._held.add(entry)
+                self._take_on(entry)
                 if entry.deadline < self._sweep_at:
                     self._sweep_at = entry.deadline
                 if not self._place(entry, now):
@@ -223,13 +220,22 @@ class Session:
             if link.requests:
                 link.flush()
 
+    def _take_on(self, call: Call) -> None:
+        call.total = total = self._totals[call.stream]
+        total.calls += 1
+        total.bytes += call.size
+        self._bytes += call.size
+        self._calls[call.id] = call
+
     def _place(self, call: Call, now: float) -> bool:
         link = self._farms.choose(call)
         if link is None:
             return False
+        call.share = share = link.shares[call.stream]
+        share.calls += 1
+        share.bytes += call.size
         call.link = link
         link.calls[call.id] = call
-        link.held.add(call)
         if call.form is None:
             link.send(wire.encode((wire.STATUS, call.id)))
             return True
@@ -285,7 +291,7 @@ class Session:
         link.load = max(0, load[0] + len(replies) - len(link.calls))  # our own calls are counted where we choose
         unread, now = iter(frames), time.monotonic()
         link.crowd, link.answered_at = load[1] or 1, now
-        link.windows[link.calls[replies[0][0]].stream] = load[2:]
+        link.calls[replies[0][0]].share.window = load[2:]
         link.full.clear()
         for request_id, queued, parts in replies:
             call = link.calls[request_id]
@@ -378,13 +384,15 @@ class Session:
         if call.staged:
             self.codec.release(call)
         self._bytes -= call.size
-        self._held.remove(call)
+        call.total.calls -= 1
+        call.total.bytes -= call.size
         del self._calls[call.id]
 
     def _unlink(self, call: Call) -> None:
         assert call.link is not None
         del call.link.calls[call.id]
-        call.link.held.remove(call)
+        call.share.calls -= 1
+        call.share.bytes -= call.size
         call.link = None
         if call.out is not None:
             slot, call.out = call.out, None

@@ -1,26 +1,29 @@
 """A stream is a client's requests to one model at one priority. A backlog in one must not hold up the others."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from farm.client.call import Call
-
-NOTHING = (0, 0)
+_IDLE_KEPT = 256  # a relay's callers may name any number of models
 
 
 def stream_of(model: Any, priority: Any) -> str:
     return f"{priority}/{model}"
 
 
-class Held(dict[str, tuple[int, int]]):
-    """The number of calls and their bytes, for each stream that has any."""
+@dataclass(slots=True)
+class Tally:
+    """What one stream has outstanding, in all or on one link."""
 
-    def add(self, call: Call) -> None:
-        count, size = self.get(call.stream, NOTHING)
-        self[call.stream] = count + 1, size + call.size
+    calls: int = 0
+    bytes: int = 0
+    window: Sequence[int] = ()  # on a link: the calls and bytes that the model's clients may pipeline between them
 
-    def remove(self, call: Call) -> None:
-        count, size = self.get(call.stream, NOTHING)  # Ctrl-C may have come before `add`
-        if count > 1:
-            self[call.stream] = count - 1, size - call.size
-        else:
-            self.pop(call.stream, None)
+
+class Tallies(dict[str, Tally]):
+    def __missing__(self, stream: str) -> Tally:
+        if len(self) % _IDLE_KEPT == 0:
+            for idle in [key for key, tally in self.items() if not tally.calls]:
+                del self[idle]
+        tally = self[stream] = Tally()
+        return tally

@@ -73,7 +73,8 @@ MODELS = {
     "cut_to_the_longest_row": (
         """(float[n, t] x) => (float[n, 1] y) {
             b = Cast<to=9>(x) a = Cast<to=7>(b) lengths = ReduceSum(a, second)
-            stop = ReduceMax<axes=[0], keepdims=0>(lengths) kept = Slice(x, first, stop, second) y = ReduceMean<axes=[1]>(kept) }""",
+            stop = ReduceMax<axes=[0], keepdims=0>(lengths)
+            kept = Slice(x, first, stop, second) y = ReduceMean<axes=[1]>(kept) }""",
         MIXED,
     ),
     "by_place": ("(float[4, 4] x) => (float[4, 4] y) { y = Mul(x, window) }", MIXED),
