@@ -18,7 +18,7 @@ from farm.client.call import Call, Tagged
 from farm.client.directory import settings
 from farm.client.pump import CLOSED
 from farm.client.session import Session
-from farm.client.streams import stream_of
+from farm.client.streams import Stream, stream_of
 from farm.errors import FarmError, Unavailable
 from farm.tensors import Array
 
@@ -42,6 +42,10 @@ class AsyncPending(Tagged, asyncio.Future[Any]):
         self._client = None
 
 
+class _Turnstile(deque[asyncio.Future[None]]):
+    moved_at = -math.inf  # when it last let someone through
+
+
 class _LoopDriver:
     def __init__(self, session: Session) -> None:
         self.session = session
@@ -49,8 +53,7 @@ class _LoopDriver:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.closed = False
         self._fd: int = session.selector.fileno()
-        self._turnstiles: dict[str, deque[asyncio.Future[None]]] = {}  # by stream
-        self._moved_at = -math.inf  # when a turnstile last let someone through
+        self._turnstiles: dict[Stream, _Turnstile] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._scheduled, self._scheduled_at = False, 0.0
@@ -73,19 +76,21 @@ class _LoopDriver:
             elif self.session.worth_sending(monotonic() - self._scheduled_at):
                 self._step()
 
-    async def wait_for_room(self, call: Call, stream: str) -> None:
+    async def wait_for_room(self, call: Call, stream: Stream) -> None:
         """However long the line is, but not while it stands still for the call's whole timeout."""
-        loop = asyncio.get_running_loop()
+        loop, moved_at = asyncio.get_running_loop(), -math.inf
         while not self.session.has_room(stream) and not self.closed:
-            if (left := max(self._moved_at - call.created, 0) + call.deadline - monotonic()) <= 0:
+            if (left := max(moved_at - call.created, 0) + call.deadline - monotonic()) <= 0:
                 raise call.found_no_room()
-            self._turnstiles.setdefault(stream, deque()).append(turn := loop.create_future())
+            turnstile = self._turnstiles.setdefault(stream, _Turnstile())
+            turnstile.append(turn := loop.create_future())
             self._step_soon()
             timer = loop.call_later(left, _wake, turn)
             try:
                 await turn
             finally:
                 timer.cancel()
+            moved_at = turnstile.moved_at
         if self.closed:
             raise Unavailable(CLOSED)
         call.restart()
@@ -153,13 +158,13 @@ class _LoopDriver:
                 self._let_through(stream, turnstile)
             self._turnstiles = {stream: turnstile for stream, turnstile in self._turnstiles.items() if turnstile}
 
-    def _let_through(self, stream: str, turnstile: deque[asyncio.Future[None]]) -> None:
+    def _let_through(self, stream: Stream, turnstile: _Turnstile) -> None:
         """A few at a time: those woken take their room only in the loop's next turn."""
         for _ in range(len(turnstile) if self.closed else 64):
             if not turnstile or not (turnstile[0].done() or self.closed or self.session.has_room(stream)):
                 break
             if not (turn := turnstile.popleft()).done():
-                self._moved_at = monotonic()
+                turnstile.moved_at = monotonic()
                 turn.set_result(None)
             self._step_soon()  # also after a cancelled turn, or those behind it would wait for ever
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from farm import caller
 from farm.client.arena import Slot
 from farm.client.rooms import Guess
-from farm.client.streams import Tally
+from farm.client.streams import Stream, Tally
 from farm.client.threads import Condition
 from farm.errors import DeadlineExceeded
 
@@ -60,7 +60,8 @@ class Call:
         self.data: Sequence[Any] = ()  # per tensor: bytes, a memoryview for a frame, or Staged
         self.staged: list[Staged] | None = None  # None if every tensor travels in the header
         self.size = self.priority = self.sends = 0
-        self.stream = self.caller = ""
+        self.stream: Stream = ("", 0)
+        self.caller = ""
         self.named = False
         self.patient = False  # waits in the client while the farm's window is full
         self.link: Link | None = None

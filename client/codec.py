@@ -17,7 +17,7 @@ from farm import caller, tensors, wire
 from farm.client.arena import Arena, Slot
 from farm.client.call import Answerable, Call, Staged
 from farm.client.results import BRIEF_COPY_BYTES
-from farm.client.streams import stream_of
+from farm.client.streams import Stream, stream_of
 from farm.client.threads import Lock
 from farm.errors import BadInput
 from farm.tensors import Array
@@ -179,7 +179,7 @@ def _check_size(size: int) -> None:
 @functools.lru_cache(4096)
 def _describe(
     model: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...] | None, via: str | None, priority: int
-) -> tuple[bytes, int, str]:
+) -> tuple[bytes, int, Stream]:
     """The form; the request's size if all its tensors are numbers that go in the header, else 0; and its stream."""
     form: bytes = msgpack.packb((model, inputs, outputs, via))
     if len(inputs) > wire.MAX_TENSORS or len(form) > wire.MAX_FORM_BYTES:

@@ -11,7 +11,6 @@ from farm.client.directory import Directory
 from farm.client.link import Link
 
 _POLL_SECONDS = 0.02  # between asking a loading farm whether it is ready
-_REVIEW_SECONDS = 0.1
 
 
 class Farms:
@@ -39,9 +38,17 @@ class Farms:
         best = None
         for link in self.ready:
             lighter = best is None or len(link.calls) + link.load < len(best.calls) + best.load
-            if lighter and call.form not in link.unserved and (not call.patient or link.has_room(call)):
-                best = link
+            if lighter and not (call.form in link.unserved and self.has_other(link, call)):
+                best = link if not call.patient or link.has_room(call) else best
         return best
+
+    def has_other(self, link: Link, call: Call) -> bool:
+        """Whether another farm may have a worker for the call."""
+        return any(
+            other.state == "ready" or (other.state in ("connecting", "connected") and not other.failures)
+            for other in self.links
+            if other is not link and call.form not in other.unserved
+        )
 
     @property
     def reachable(self) -> bool:
@@ -64,11 +71,6 @@ class Farms:
             link.failures, link.retry_at = 0, math.inf
         self.due_at = min(self.due_at, link.retry_at)
         self._list_ready()
-
-    def pass_over(self, link: Link, form: bytes | None, now: float) -> None:
-        """The farm has no worker for this form's model, so for a moment others come first."""
-        link.unserved.add(form)
-        self.due_at = min(self.due_at, now + _REVIEW_SECONDS)
 
     def maintain(self, now: float) -> None:
         self.due_at = math.inf
@@ -93,11 +95,11 @@ class Farms:
                 if not alive:
                     link.close()
                     self.set_state(link, "down", now)
-            link.unserved.clear()
+            link.unserved = {form: until for form, until in link.unserved.items() if now < until}
             if link.state == "ready":
                 link.load //= 2  # or a farm that was once busy would never be tried again
         self._list_ready()
-        several = now + _REVIEW_SECONDS if len(self.links) > 1 else math.inf
+        several = now + 0.1 if len(self.links) > 1 else math.inf
         self.due_at = min(self.due_at, several, self._directory.refresh_at, *(link.retry_at for link in self.links))
 
     def explain(self) -> str:

@@ -16,7 +16,7 @@ import zmq
 from farm import address, shm, wire
 from farm.client.arena import Slab
 from farm.client.call import Call, Staged
-from farm.client.streams import Tallies
+from farm.client.streams import PARTS, Stream, Tallies
 
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -39,11 +39,11 @@ class Link:
         self.failures = 0
         self.calls: dict[int, Call] = {}
         self.shares = Tallies()
-        self.window: Sequence[int] = (0, 0)  # for a stream that has had no reply to tell its own
+        self.window: Sequence[int] = (0, 0)  # for a model that has sent no reply to tell its own
         self.load = 0  # the farm's queue at its last reply
         self.crowd = 1  # the clients that share the window
-        self.full: set[str] = set()  # streams that wait for an answer, or a moment, before they send more
-        self.unserved: set[bytes | None] = set()  # forms whose model has just had no worker there
+        self.full: set[Stream] = set()  # streams that wait for an answer, or a moment, before they send more
+        self.unserved: dict[bytes | None, float] = {}  # forms whose model had no worker there, and until when to mind
         self.answered_at = -math.inf
         self.requests: list[Any] = []  # to go out in the next message
         self.frames: list[Any] = []
@@ -132,16 +132,19 @@ class Link:
         if call.stream in self.full:
             return False
         share, crowd = self.shares[call.stream], self.crowd
-        calls, size = share.window or self.window
-        return not share.calls or (share.calls * crowd < calls and (share.bytes + call.size) * crowd <= size)
+        model = share.model
+        calls, size = model.window or self.window
+        if not share.calls or (model.calls * crowd < calls and (model.bytes + call.size) * crowd <= size):
+            return True
+        return share.calls * crowd * PARTS < calls and (share.bytes + call.size) * crowd * PARTS <= size
 
-    def back_off(self, stream: str, now: float, pipelining: bool) -> bool:
+    def back_off(self, stream: Stream, now: float, pipelining: bool) -> bool:
         """The model's queue is full. Returns whether to wait: only while the farm is working for this client."""
         if pipelining and (len(self.calls) > 1 or now < self.answered_at + _RECENT_SECONDS):
             self.full.add(stream)
             return True
         self.full.discard(stream)
-        self.shares[stream].window = (0, 0)  # one at a time, so that the rest hear promptly too
+        self.shares[stream].model.window = (0, 0)  # one at a time, so that the rest hear promptly too
         return False
 
     def flush(self) -> None:

@@ -23,11 +23,12 @@ from farm.client.farms import Farms
 from farm.client.link import Link
 from farm.client.results import read_result
 from farm.client.rooms import Rooms
-from farm.client.streams import Tallies, Tally
-from farm.client.window import PARTS, REQUESTS, Window
+from farm.client.streams import PARTS, Stream, Tallies, Tally
+from farm.client.window import REQUESTS, Window
 from farm.errors import BadInput, DeadlineExceeded, FarmError, ModelError, Unavailable
 
 _GRACE_SECONDS = 1.0  # how long a new call waits for a farm to appear
+_PASS_OVER_SECONDS = 1.0  # how long other farms come first once one has had no worker
 _MAX_SENDS = 8
 _PER_MESSAGE = 64
 _GATHER_SECONDS, _LONGEST_GATHER_SECONDS = 15e-6, 0.002
@@ -74,7 +75,7 @@ class Session:
     def outstanding(self) -> int:
         return len(self._calls) + len(self._inbox)
 
-    def has_room(self, stream: str | None = None) -> bool:
+    def has_room(self, stream: Stream | None = None) -> bool:
         """Whether a caller that pipelines may go on. However full the window, each stream may hold a part of one."""
         unsent, unsent_bytes, most_bytes = len(self._inbox), self._inbox_bytes, self._window.bytes
         if len(self._calls) + unsent < REQUESTS and self._bytes + unsent_bytes < most_bytes:
@@ -234,6 +235,8 @@ class Session:
         call.share = share = link.shares[call.stream]
         share.calls += 1
         share.bytes += call.size
+        share.model.calls += 1
+        share.model.bytes += call.size
         call.link = link
         link.calls[call.id] = call
         if call.form is None:
@@ -248,7 +251,8 @@ class Session:
             out = (slab.number, offset, slab.slot_bytes) if link.share(slab) else None
         if (call.staged or out) and self._trim_at == math.inf:
             self._trim_at = now + IDLE_SECONDS
-        seconds, resent, movable = call.deadline - now, call.sends > 0, len(self._farms.links) > 1
+        seconds, resent = call.deadline - now, call.sends > 0
+        movable = len(self._farms.links) > 1 and self._farms.has_other(link, call)
         link.requests.append((call.id, call.form, data, seconds, out, call.priority, call.caller, resent, movable))
         if link.frames or len(link.requests) >= _PER_MESSAGE:
             link.flush()
@@ -272,12 +276,11 @@ class Session:
             elif kind == wire.REPORT:
                 self._end(link.calls[fields[0]], None, fields[1])
                 if not fields[1]["ready"]:
-                    self._farms.pass_over(link, None, now)
+                    link.unserved[None] = now + _PASS_OVER_SECONDS
             elif kind == wire.WELCOME:
                 state, link.trouble, *link.window = fields
                 if state == wire.STOPPED:  # it has answered all that it read
-                    for call in list(link.calls.values()):
-                        call.reached = True
+                    for call in self._leave(link):
                         self._take_back(call, now)
                     state = "down"
                 # A draining farm still serves its own Python models. Another's it turns away, which settles it.
@@ -291,7 +294,7 @@ class Session:
         link.load = max(0, load[0] + len(replies) - len(link.calls))  # our own calls are counted where we choose
         unread, now = iter(frames), time.monotonic()
         link.crowd, link.answered_at = load[1] or 1, now
-        link.calls[replies[0][0]].share.window = load[2:]
+        link.calls[replies[0][0]].share.model.window = load[2:]
         link.full.clear()
         for request_id, queued, parts in replies:
             call = link.calls[request_id]
@@ -313,7 +316,7 @@ class Session:
         if error.message in ("loading", "stopping"):
             self._farms.set_state(link, error.message, now)
         elif error.message == wire.UNSERVED:
-            self._farms.pass_over(link, call.form, now)
+            link.unserved[call.form] = now + _PASS_OVER_SECONDS
         elif error.message.startswith(wire.NOT_HELD):
             link.stop_sharing(int(error.message.removeprefix(wire.NOT_HELD)))
         self._take_back(call, now)
@@ -325,10 +328,15 @@ class Session:
         self._unlink(call)
         self._wait(call, now)
 
-    def _lose(self, link: Link, now: float) -> None:
+    def _leave(self, link: Link) -> list[Call]:
+        """The link's calls. They, and those held back for it, may wait for the farm to return."""
         calls = list(link.calls.values())
         for call in [*calls, *self._waiting.values()] if link.state == "ready" else calls:
             call.reached = True
+        return calls
+
+    def _lose(self, link: Link, now: float) -> None:
+        calls = self._leave(link)
         for call in calls:
             for slot in [staged.slot for staged in call.staged or ()] + ([call.out] if call.out else []):
                 self.arena.retire(slot[0])
@@ -391,8 +399,11 @@ class Session:
     def _unlink(self, call: Call) -> None:
         assert call.link is not None
         del call.link.calls[call.id]
-        call.share.calls -= 1
-        call.share.bytes -= call.size
+        share = call.share
+        share.calls -= 1
+        share.bytes -= call.size
+        share.model.calls -= 1
+        share.model.bytes -= call.size
         call.link = None
         if call.out is not None:
             slot, call.out = call.out, None

@@ -7,7 +7,6 @@ is in it. Left to grow freely, a backlog would slow the farm and so feed itself.
 import math
 
 REQUESTS = 1024
-PARTS = 8  # a stream that holds less than one of these never waits for the others
 _FIRST_BYTES, _STEP_BYTES, _MOST_BYTES = 64 << 20, 8 << 20, 256 << 20
 _STEP_SECONDS = 0.025  # for each busy client of the farm; about ten times what a step costs a worker
 _MOST_CROWD = 16

@@ -6,7 +6,7 @@ import pytest
 from puppet import HOLD, Puppet, is_right, outstanding, row
 from support import wait_until
 
-from farm import AsyncFarmClient
+from farm import AsyncFarmClient, DeadlineExceeded
 from farm.client.window import REQUESTS
 
 
@@ -58,3 +58,35 @@ def test_a_client_learns_of_a_queue_that_a_reload_has_lengthened(serve, puppet, 
     wait_until(lambda: outstanding(client) == 50)
     puppet.release(2)
     assert all(is_right(pending, row(2, HOLD)) for pending in sent)
+
+
+def test_a_backlog_at_two_priorities_leaves_room_for_an_urgent_request(serve, puppet):
+    client = serve(puppet.path, max_queue=8).client()
+    puppet.hold(client, 1)
+    backlog = [client.submit(row(2), priority=index % 2) for index in range(200)]
+    wait_until(lambda: outstanding(client) >= 4)
+    assert outstanding(client) <= 5
+    puppet.release(1)
+    assert all(is_right(pending, row(2)) for pending in backlog)
+
+
+@pytest.mark.parametrize("priority", [0, None, True])
+def test_a_stuck_line_times_out_while_another_moves(serve, puppet, priority):
+    farm = serve({"stuck": puppet.path, "busy": puppet.path})
+
+    async def main():
+        async with AsyncFarmClient(farm.address, 600) as client:
+
+            async def keep_busy():
+                while True:
+                    await client.infer(row(2), "busy")
+
+            tasks = [client.submit(row(1, HOLD), "stuck", priority=priority) for _ in range(REQUESTS)]
+            tasks += [asyncio.create_task(keep_busy()) for _ in range(200)]
+            with pytest.raises(DeadlineExceeded, match="was not sent"):
+                await client.infer(row(3), "stuck", timeout=0.5, priority=priority)
+            for task in tasks:
+                task.cancel()
+
+    asyncio.run(main())
+    puppet.release(1)

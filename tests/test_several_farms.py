@@ -190,3 +190,16 @@ def test_a_drain_loses_nothing_that_may_run_only_once(serve, python_file):
             wait_for_more(answered, [0], 2000)
             farm.close()
             farm.start()
+
+
+def test_requests_wait_in_the_farm_when_no_other_could_take_them(serve, python_file, address):
+    farm = serve(python_file("import os\nassert not os.path.exists('broken')\ndef model(x): return x"))
+    watcher = farm.client()
+    Path("broken").touch()
+    os.kill(worker_pids(watcher)[0], signal.SIGKILL)
+    wait_until(lambda: not watcher.status()["ready"])
+    with FarmClient([farm.address, address]) as client:
+        sent = [client.submit(tag) for tag in range(20)]
+        wait_until(lambda: outstanding(watcher) == 20)
+        Path("broken").unlink()
+        assert [pending.result() for pending in sent] == list(range(20))

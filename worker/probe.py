@@ -67,9 +67,9 @@ class _Probe:
             # Only to warm the model, which is not worth the risk of made-up integers: they may be sizes or divisors.
             if self._trials.sample or all(str(spec.dtype).startswith("float") for spec in self._info.inputs):
                 with contextlib.suppress(_Dependent):
-                    _, rows, base = self._first_run(1 if obstacle else 3)
-                    if not obstacle:  # and to learn which outputs go back without a batch axis, as a lone sample came
-                        self._require_batch_axis(base, count_rows(rows))
+                    size, _, _ = self._first_run(1)
+                    if not obstacle and not all(spec.first_axis for spec in self._info.outputs):
+                        self._run(self._trials.rows(3, size), "")  # shows which unnamed first axes are the batch
             raise _Dependent('batching = "off"' if off else obstacle)
         size, rows, base = self._first_run(3)
         count = count_rows(rows)
