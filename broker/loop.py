@@ -279,9 +279,8 @@ class Broker:
 
     def _welcome(self) -> tuple[str, str, int, int]:
         """The state, a note on it, and the smallest of the models' windows."""
-        window, window_bytes = map(
-            min, zip(*[replies.window(model.info) for model in self._serving.values()] or [(0, 0)])
-        )
+        windows = [replies.window(model.info) for model in self._serving.values()] or [(0, 0)]
+        window, window_bytes = map(min, zip(*windows))
         return self._roster["state"], self._roster["note"], window, window_bytes
 
     def _status(self, now: float) -> dict[str, Any]:

@@ -89,10 +89,7 @@ class Scheduler:
             model.free.pop(worker, None)
             self._close_if_abandoned(model)
             if model.current and not model.workers:
-                # Not those that have run: one that kills workers would go round the farms without using up its retries.
-                for request in list(self._relying_on(model.info.key)):
-                    if request.movable and request.queued < 0 and request.route.key == model.info.key:
-                        self._fail(request, Resend(wire.UNSERVED))
+                self._hand_back_movable(model.info.key)
         for other in self.workers.values():
             self._offer(other)
 
@@ -327,6 +324,12 @@ class Scheduler:
 
     def _close_line(self, model: Model, priority: int) -> None:
         del self._waiting[model.lines.pop(priority)]
+
+    def _hand_back_movable(self, key: str) -> None:
+        """Not those that have run: one that kills workers would go round the farms without using up its retries."""
+        for request in list(self._relying_on(key)):
+            if request.movable and request.queued < 0 and request.route.key == key:
+                self._fail(request, Resend(wire.UNSERVED))
 
     def _close_if_abandoned(self, model: Model) -> None:
         """An old version that has lost its workers gets no new ones: requests that rely on it start over."""

@@ -37,9 +37,11 @@ class Farms:
             return min(self.ready + welcomed, key=lambda link: None in link.unserved, default=None)
         best = None
         for link in self.ready:
+            if call.form in link.unserved and self.has_other(link, call):
+                continue
             lighter = best is None or len(link.calls) + link.load < len(best.calls) + best.load
-            if lighter and not (call.form in link.unserved and self.has_other(link, call)):
-                best = link if not call.patient or link.has_room(call) else best
+            if lighter and (not call.patient or link.has_room(call)):
+                best = link
         return best
 
     def has_other(self, link: Link, call: Call) -> bool:

@@ -127,6 +127,24 @@ class Link:
         except zmq.Again:
             return  # the connection has ended, which `watch` is about to tell
 
+    def hold(self, call: Call) -> None:
+        call.share = share = self.shares[call.stream]
+        share.calls += 1
+        share.bytes += call.size
+        share.model.calls += 1
+        share.model.bytes += call.size
+        call.link = self
+        self.calls[call.id] = call
+
+    def let_go(self, call: Call) -> None:
+        del self.calls[call.id]
+        share = call.share
+        share.calls -= 1
+        share.bytes -= call.size
+        share.model.calls -= 1
+        share.model.bytes -= call.size
+        call.link = None
+
     def has_room(self, call: Call) -> bool:
         """Whether the call fits in this client's share of the farm's window, which holds at least one."""
         if call.stream in self.full:

@@ -232,13 +232,7 @@ class Session:
         link = self._farms.choose(call)
         if link is None:
             return False
-        call.share = share = link.shares[call.stream]
-        share.calls += 1
-        share.bytes += call.size
-        share.model.calls += 1
-        share.model.bytes += call.size
-        call.link = link
-        link.calls[call.id] = call
+        link.hold(call)
         if call.form is None:
             link.send(wire.encode((wire.STATUS, call.id)))
             return True
@@ -398,13 +392,7 @@ class Session:
 
     def _unlink(self, call: Call) -> None:
         assert call.link is not None
-        del call.link.calls[call.id]
-        share = call.share
-        share.calls -= 1
-        share.bytes -= call.size
-        share.model.calls -= 1
-        share.model.bytes -= call.size
-        call.link = None
+        call.link.let_go(call)
         if call.out is not None:
             slot, call.out = call.out, None
             self._rooms.give_back(call.guess, slot)

@@ -206,11 +206,12 @@ class _Probe:
 
     def _try_whole_sample(self, base: Outputs, count: int, exact: _Limits) -> set[str]:
         """Its rows among each other, and each among copies of itself. Returns the outputs that were seen to change."""
-        sample, until = self._trials.sample, time.monotonic() + _SAMPLE_SECONDS
+        if not (sample := self._trials.sample):
+            return set()
+        until = time.monotonic() + _SAMPLE_SECONDS
         varied: set[str] = set()
-        order = self._trials.rng.permutation(min(map(len, sample.values()))).tolist() if sample else []
+        order = self._trials.rng.permutation(min(map(len, sample.values()))).tolist()
         for start in range(0, min(len(order), _SAMPLE_ROWS), count):
-            assert sample
             group = [order[(start + place) % len(order)] for place in range(count)]
             if together := self._attempt(pick(sample, group)):
                 varied |= _changed(base, together, exact)
