@@ -240,15 +240,13 @@ class AsyncFarmClient:
         return self._own_driver().session.codec.empty(shape, dtype)
 
     async def status(self, timeout: float | None = None) -> dict[str, Any]:
-        pending, call = self._new_call(self._attached(), timeout)
-        self._driver.add(call)
-        return await pending  # type: ignore[no-any-return]
+        return await self._status(timeout, roams=False)
 
     async def wait_ready(self, timeout: float = 600.0) -> None:
         wait = readiness.Wait(timeout)
         while True:
             try:
-                report: dict[str, Any] | FarmError = await self.status(wait.attempt_seconds())
+                report: dict[str, Any] | FarmError = await self._status(wait.attempt_seconds(), roams=True)
             except FarmError as error:
                 report = error
             if wait.is_over(report):
@@ -267,6 +265,12 @@ class AsyncFarmClient:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(AsyncFarmClient, keys=self._keys), (self._addresses, self.timeout)
+
+    async def _status(self, timeout: float | None, roams: bool) -> dict[str, Any]:
+        pending, call = self._new_call(self._attached(), timeout)
+        call.roams = roams
+        self._driver.add(call)
+        return await pending  # type: ignore[no-any-return]
 
     def _new_call(self, driver: _LoopDriver, timeout: float | None) -> tuple[AsyncPending, Call]:
         if driver.closed:

@@ -136,17 +136,14 @@ class FarmClient:
 
     def status(self, timeout: float | None = None) -> dict[str, Any]:
         """The farm's state, models, workers and statistics, as `farm status --json` prints them."""
-        pump = self._pump or self._start()
-        reply = Reply(pump)
-        pump.add(pump.session.codec.new_call(reply, timeout, self.timeout))
-        return reply.result()  # type: ignore[no-any-return]
+        return self._status(timeout, roams=False)
 
     def wait_ready(self, timeout: float = 600.0) -> None:
         """Wait until a farm is there and every model has a warm worker."""
         wait = readiness.Wait(timeout)
         while True:
             try:
-                report: dict[str, Any] | FarmError = self.status(wait.attempt_seconds())
+                report: dict[str, Any] | FarmError = self._status(wait.attempt_seconds(), roams=True)
             except FarmError as error:
                 report = error
             if wait.is_over(report):
@@ -167,6 +164,14 @@ class FarmClient:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._addresses, self.timeout, self._keys)
+
+    def _status(self, timeout: float | None, roams: bool) -> dict[str, Any]:
+        pump = self._pump or self._start()
+        reply = Reply(pump)
+        call = pump.session.codec.new_call(reply, timeout, self.timeout)
+        call.roams = roams
+        pump.add(call)
+        return reply.result()  # type: ignore[no-any-return]
 
     def _start(self) -> Pump:
         with self._lock:

@@ -45,10 +45,11 @@ class Call:
 
     __slots__ = (
         *("id", "future", "created", "deadline", "form", "data", "staged", "size", "priority", "stream", "caller"),
-        *("named", "patient", "total", "link", "share", "out", "guess", "sends", "reached"),
+        *("named", "patient", "total", "link", "share", "out", "guess", "sends", "reached", "roams"),
     )
     total: Tally  # its stream's, once the session has taken it from the inbox
     share: Tally  # its stream's on its link
+    roams: bool  # for a status call: it passes over a farm that has just reported itself not ready
     guess: Guess  # what `out` was sized by
 
     def __init__(self, id: int, future: "Answerable", timeout: float) -> None:

@@ -34,7 +34,7 @@ class Farms:
         """The least loaded farm that can take the call now."""
         if call.form is None:
             welcomed = [link for link in self.links if link.state in ("loading", "stopping")]
-            return min(self.ready + welcomed, key=lambda link: None in link.unserved, default=None)
+            return min(self.ready + welcomed, key=lambda link: call.roams and None in link.unserved, default=None)
         best = None
         for link in self.ready:
             if call.form in link.unserved and self.has_other(link, call):

@@ -180,6 +180,8 @@ def test_requests_leave_a_farm_whose_model_has_no_worker(serve, python_file, mon
         with FarmClient(addresses) as client:
             assert client.infer(np.array([tag])).tolist() == [tag, 1]
             client.wait_ready(30)
+    with FarmClient(addresses) as client:  # `farm top` needs one farm's reports in a row
+        wait_until(lambda: not any(client.status()["ready"] for _ in range(3)))
     watcher.close()
 
 
