@@ -266,7 +266,7 @@ def test_a_failure_inside_the_client_ends_its_requests_and_no_later_ones(client,
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr("farm.client.session.read_result", exhausted)
+        patch.setattr("farm.client.reader.read_result", exhausted)
         assert "MemoryError" in str(client.submit(row(1)).exception(30))
     assert is_right(client.submit(row(2)), row(2))
 
