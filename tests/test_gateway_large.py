@@ -1,6 +1,7 @@
 """Large requests and replies: the gateway delivers them whole, and then lets go of them."""
 
 import asyncio
+import itertools
 import json
 import queue
 import socket
@@ -77,12 +78,16 @@ def test_failed_grpc_calls_keep_no_requests(farm, growth):
     wait_until(lambda: growth() < 10 * LARGE)
 
 
-def test_a_stream_of_large_replies_is_read_only_a_little_ahead_of_its_caller(farm):
-    request, client = ones(8 << 20), farm.client()
+@pytest.mark.parametrize("small_ones_first", [0, 100])
+def test_a_stream_of_large_replies_is_read_only_a_little_ahead_of_its_caller(farm, small_ones_first):
+    small, large, client = ones(1), ones(8 << 20), farm.client()
+    large.outputs.add(name="output")
     with grpc.insecure_channel(f"127.0.0.1:{port_of(farm, 'gRPC')}", [("grpc.max_receive_message_length", -1)]) as line:
-        replies = service_pb2_grpc.GRPCInferenceServiceStub(line).ModelStreamInfer(iter([request] * 100))
+        replies = service_pb2_grpc.GRPCInferenceServiceStub(line).ModelStreamInfer(
+            iter([small] * small_ones_first + [large] * 100)
+        )
         count = 0
-        for reply in replies:
+        for reply in itertools.islice(replies, small_ones_first, None):
             count += 1
             assert len(reply.infer_response.raw_output_contents[0]) == 8 << 20
             assert client.status()["models"][0]["outstanding"] <= 40

@@ -17,6 +17,7 @@ from tritonclient.grpc import service_pb2
 from farm.channel import Message
 from farm.errors import BadInput, FarmError, SetupError, Unavailable
 from farm.gateway import access, catalog, messages, refusals, relay
+from farm.gateway.readahead import Charge, ReadAhead
 
 _SERVICE = "inference.GRPCInferenceService"
 _PROBES = ("ServerLive", "ServerReady")
@@ -24,32 +25,11 @@ _DESCRIBING = (
     *_PROBES,
     *("ServerMetadata", "ModelReady", "ModelMetadata", "ModelConfig", "ModelStatistics", "RepositoryIndex"),
 )
-_FIRST_WINDOW, _WIDEST_WINDOW, _WINDOW_BYTES = 32, 1024, 256 << 20
 _NOT_YET_READ = 100_000  # calls that may wait for this process to pick them up; gRPC cancels them from 1,000 on
 
 Context = Any  # grpc.aio.ServicerContext
 # A request of a stream, by its id: under way, or refused.
-Turn = tuple[str, tuple[relay.Inference, asyncio.Future[Any]] | Exception]
-
-
-class _Window:
-    """The requests read from one stream and not yet answered. It bounds what a caller who stops reading leaves here."""
-
-    def __init__(self) -> None:
-        self.places = asyncio.Semaphore(_FIRST_WINDOW)
-        self._width = self._wanted = _FIRST_WINDOW
-
-    def fit(self, reply_bytes: int) -> None:
-        self._wanted = min(_WINDOW_BYTES // reply_bytes + 2, _WIDEST_WINDOW)
-        while self._width < self._wanted:
-            self._width += 1
-            self.places.release()
-
-    def leave(self) -> None:
-        if self._width > self._wanted:
-            self._width -= 1
-        else:
-            self.places.release()
+Turn = tuple[str, tuple[relay.Inference, asyncio.Future[Any]] | Exception, Charge]
 
 
 class RpcServer:
@@ -127,15 +107,16 @@ class RpcServer:
         except FarmError as error:
             await _abort(context, error)
         turns: asyncio.Queue[Turn | None] = asyncio.Queue()
-        window = _Window()
-        reader = asyncio.create_task(self._read_stream(context, caller, turns, window.places))
+        ahead = ReadAhead()
+        reader = asyncio.create_task(self._read_stream(context, caller, turns, ahead))
         self._readers.add(reader)
         reader.add_done_callback(lambda _: turns.put_nowait(None))
         try:
-            while reply := await _stream_reply(await turns.get()):
-                window.fit(len(reply))
+            while turn := await turns.get():
+                reply, charge = await _stream_reply(turn), turn[2]
+                del turn
                 await context.write(reply)
-                window.leave()
+                ahead.release(charge, len(reply))
                 del reply  # or an idle stream would keep it
         finally:
             self._readers.remove(reader)
@@ -148,23 +129,25 @@ class RpcServer:
         reader.result()
 
     async def _read_stream(
-        self, context: Context, caller: str, turns: asyncio.Queue[Turn | None], window: asyncio.Semaphore
+        self, context: Context, caller: str, turns: asyncio.Queue[Turn | None], ahead: ReadAhead
     ) -> None:
-        while not self._draining and await window.acquire() and (data := await context.read()) is not grpc.aio.EOF:
-            turns.put_nowait(await self._start_turn(data, caller))
+        while not self._draining and (data := await context.read()) is not grpc.aio.EOF:
+            turns.put_nowait(await self._start_turn(data, caller, ahead))
             del data
+            await ahead.wait_for_room()
 
-    async def _start_turn(self, data: bytes, caller: str) -> Turn:
-        request_id = ""
+    async def _start_turn(self, data: bytes, caller: str, ahead: ReadAhead) -> Turn:
+        request_id, charge = "", None
         try:
             request = _parse(service_pb2.ModelInferRequest, data)
             request_id = request.id
             if not self._farm.loaded:
                 await self._farm.check_loaded()
             inference = messages.read(request)
-            return request_id, (inference, self._farm.submit(inference, caller))
+            charge = ahead.charge(inference)
+            return request_id, (inference, self._farm.submit(inference, caller)), charge
         except Exception as error:
-            return request_id, error
+            return request_id, error, charge or ahead.charge(None)
 
     async def _describe(self, method: str, data: bytes, context: Context) -> bytes:
         reply = getattr(service_pb2, f"{method}Response")()
@@ -196,10 +179,8 @@ class RpcServer:
         return {"config": catalog.config(model)} if method == "ModelConfig" else catalog.metadata(model)
 
 
-async def _stream_reply(turn: Turn | None) -> bytes | None:
-    if turn is None:
-        return None
-    request_id, work = turn
+async def _stream_reply(turn: Turn) -> bytes:
+    request_id, work, _ = turn
     reply = service_pb2.ModelStreamInferResponse()
     try:
         if isinstance(work, Exception):
