@@ -154,12 +154,12 @@ def _route(model: ModelInfo, form: Form, lineup: Routes, via: str) -> Route:
     apart = id(lineup) if model.backend == "python" else None  # a batch's own calls can go to only one line-up
     if not model.batching:
         if not model.profiles_for(shapes):
-            raise _no_profile(model, given)
+            raise _no_profile(model, shapes, given)
         return Route(model, inputs, sizes, size, 1, apart, 0, [(0, 1, layout(None))], doubtful, model.key, lineup, via)
     rows = _count_rows(shapes)
     most = max((high for _, high in model.row_ranges(shapes)), default=0)
     if not most:
-        raise _no_profile(model, given)
+        raise _no_profile(model, shapes, given)
     limit = max(1, min(most, model.max_batch, model.batch_bytes * rows // max(size, 1)))
     if all(low == high for low, high in model.row_ranges(shapes)):
         limit = most  # a fixed batch costs the same however empty it is
@@ -283,9 +283,10 @@ def _count_rows(shapes: Mapping[str, Shape]) -> int:
     return counts.pop()[0]
 
 
-def _no_profile(model: ModelInfo, given: Mapping[str, Shape]) -> BadInput:
+def _no_profile(model: ModelInfo, shapes: Mapping[str, Shape], given: Mapping[str, Shape]) -> BadInput:
     got = ", ".join(f"{name} {list(shape)}" for name, shape in given.items())
-    if any(0 in shape for shape in given.values()):
+    filled = {name: tuple(n or 1 for n in shape) for name, shape in shapes.items()}
+    if filled != shapes and (model.row_ranges(filled) if model.batching else model.profiles_for(filled)):
         return BadInput(f"got {got}, but model {model.name!r} takes no empty axis there")
     takes = " or ".join(
         ", ".join(f"{name} {describe_range(*bounds)}" for name, bounds in profile.items()) for profile in model.profiles

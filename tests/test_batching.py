@@ -273,6 +273,13 @@ def test_an_empty_input_that_would_abort_onnx_runtime_is_refused(serve, cell, ga
         serve(path).client().infer(np.zeros(shape, np.float32))
 
 
+def test_an_empty_axis_is_not_blamed_for_another_that_is_out_of_range(serve):
+    path = save_onnx("m.onnx", "(float[n, a, b] x) => (float[n, a, b] y) { y = Relu(x) }")
+    client = serve(path, shapes={"x": {"min": [1, 1, 1], "max": [4, 8, 8]}}).client()
+    with pytest.raises(BadInput, match=r"takes x \[1..4, 1..8, 1..8\]"):
+        client.infer(np.zeros((1, 0, 9), np.float32))
+
+
 def test_max_batch_splits_only_independent_rows(zoo):
     inputs = {"x": np.random.default_rng(0).normal(size=(501, 4)).astype(np.float32)}
     assert assert_served_as_alone(zoo, "dense_by_two", [inputs])[0].timing.batch_size == 2
