@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import time
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import zmq
@@ -125,7 +125,7 @@ class Broker:
                 elif type(message) is door.Status:
                     port.send(client[1], encode((wire.REPORT, message.id, self._status(now))))
                 else:
-                    port.greet(client[1], encode((wire.WELCOME, *self._welcome())))
+                    port.greet(client[1], self._welcome())
             if not wire.readable(router):
                 break
 
@@ -253,6 +253,8 @@ class Broker:
         if now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_SECONDS
             scheduler.expire(now)
+            for port, identity in cast(set[Client], scheduler.stranded()):  # so that their timeouts can say why
+                port.send(identity, self._welcome())
             self._stats.fold()
         self._settled = not self._owes_replies()
 
@@ -277,15 +279,18 @@ class Broker:
             if worker["state"] == "draining" and worker["name"] in self._scheduler.workers:
                 self._scheduler.retire(worker["name"])
 
-    def _welcome(self) -> tuple[str, str, int, int]:
+    def _welcome(self) -> bytes:
         """The state, a note on it, and the smallest of the models' windows."""
         windows = [replies.window(model.info) for model in self._serving.values()] or [(0, 0)]
         window, window_bytes = map(min, zip(*windows))
-        return self._roster["state"], self._roster["note"], window, window_bytes
+        return encode((wire.WELCOME, self._roster["state"], self._note(), window, window_bytes))
+
+    def _note(self) -> str:
+        unserved = [name for name, model in self._serving.items() if not model.workers]
+        return f"waiting for a worker for {', '.join(unserved)}" if unserved else self._roster["note"]
 
     def _status(self, now: float) -> dict[str, Any]:
         roster, live = self._roster, self._scheduler.workers
-        unserved = [name for name, model in self._serving.items() if not model.workers]
         workers = [
             {
                 **worker,
@@ -307,8 +312,8 @@ class Broker:
         ]
         return {
             **roster,
-            "ready": roster["state"] == "ready" and not unserved,
-            "note": f"waiting for a worker for {', '.join(unserved)}" if unserved else roster["note"],
+            "ready": roster["state"] == "ready" and all(model["ready"] for model in models),
+            "note": self._note(),
             "uptime_seconds": now - self._started,
             "models": models,
             "workers": workers,

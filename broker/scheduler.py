@@ -176,6 +176,11 @@ class Scheduler:
         for request in [r for requests in self.clients.values() for r in requests.values() if r.deadline <= now]:
             self._fail(request, _too_late(request))
 
+    def stranded(self) -> set[Hashable]:
+        """The clients that wait for a model which has no worker."""
+        keys = [key for key, model in self.models.items() if model.requests and not model.workers]
+        return {request.client for key in keys for request in self._relying_on(key)}
+
     def check_workers(self, now: float) -> list[Worker]:
         """Work around workers that are late. Returns those that have just passed their hang limit."""
         hung = []

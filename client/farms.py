@@ -11,6 +11,7 @@ from farm.client.directory import Directory
 from farm.client.link import Link
 
 _POLL_SECONDS = 0.02  # between asking a loading farm whether it is ready
+_NOTE_SECONDS = 1.0  # a farm repeats a note on a missing worker sooner than this
 
 
 class Farms:
@@ -116,6 +117,13 @@ class Farms:
         if trouble := next((link.trouble for link in self.links if link.trouble), self._directory.trouble):
             return f"cannot use the farm at {self._name}: {trouble}"
         return f"no farm answers at {self._name}. Start one with `farm up`, or set FARM_ADDRESS to where it runs"
+
+    def explain_delay(self, call: Call, now: float) -> str:
+        """Why the call has had no answer, if that is known."""
+        if call.link is None and not self.ready:
+            return self.explain()
+        noted = (link for link in self.links if link.trouble and now < link.welcomed_at + _NOTE_SECONDS)
+        return next((f"the farm is {link.trouble}" for link in noted if call.link in (link, None)), "")
 
     def _list_ready(self) -> None:
         endpoints = self._directory.endpoints

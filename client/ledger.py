@@ -101,8 +101,8 @@ class Ledger:
                 if now >= call.deadline or (not call.reached and now >= call.created + _GRACE_SECONDS):
                     self.give_up(call, Unavailable(farms.explain()))
             elif now >= call.deadline:
-                why = "" if call.link or farms.ready else f": {farms.explain()}"
-                self.give_up(call, DeadlineExceeded(f"no answer to request {call.id} within {allowed:.3g} s{why}"))
+                late, why = f"no answer to request {call.id} within {allowed:.3g} s", farms.explain_delay(call, now)
+                self.give_up(call, DeadlineExceeded(f"{late}: {why}" if why else late))
             if call.future is not None:
                 due_at = min(due_at, call.deadline if call.link else min(call.deadline, now + _GRACE_SECONDS / 4))
         self.sweep_at = max(due_at, now + 0.005)

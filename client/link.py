@@ -35,6 +35,7 @@ class Link:
         self.socket: zmq.Socket[bytes] | None = None
         self.state = "down"  # then "connecting", "connected", and the farm's own: "loading", "ready", "stopping"
         self.trouble = ""  # why it is not ready, for error messages
+        self.welcomed_at = -math.inf  # when the farm last told its state
         self.retry_at = 0.0
         self.failures = 0
         self.calls: dict[int, Call] = {}

@@ -77,7 +77,7 @@ class Reader:
             link.unserved[None] = now + _PASS_OVER_SECONDS
 
     def _on_welcome(self, link: Link, now: float, state: str, note: str, *window: int) -> None:
-        link.trouble, link.window = note, window
+        link.trouble, link.window, link.welcomed_at = note, window, now
         if state == wire.STOPPED:  # it has answered all that it read
             for call in self._ledger.leave(link):
                 self._ledger.take_back(call, now)
