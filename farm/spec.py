@@ -1,10 +1,12 @@
 """What a loaded model takes and gives, and how its requests may be merged."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from farm.config import DEFAULT_MAX_BATCH, ModelConfig, Padding
+from farm.errors import SetupError
 
 Shape = tuple[int, ...]  # as in farm.tensors, whose numpy the supervisor can do without
 UNBOUNDED = 1 << 62
@@ -121,6 +123,10 @@ class Source(Struct):
     @property
     def key(self) -> str:
         return f"{self.name}@{self.version}"
+
+    def require_file(self) -> None:
+        if not os.path.exists(self.file):
+            raise SetupError(f"something has removed {self.file}, the farm's copy of it. Run `farm reload`")
 
     def describe(self, backend: str, runtime: str, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> ModelInfo:
         config = self.config

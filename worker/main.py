@@ -92,8 +92,6 @@ def _work(supervisor: Channel, setup: Message, assignment: Assignment) -> int:
 
 
 def _load(assignment: Assignment, report: Callable[[str], None]) -> _Loaded:
-    if gone := next((source for source in assignment.sources if not os.path.exists(source.file)), None):
-        raise SetupError(f"something has removed {gone.file}, the farm's copy of {gone.name!r}. Run `farm reload`")
     runners: dict[str, Runner] = {}
     if assignment.gpu is None:
         for source in assignment.sources:
@@ -122,6 +120,7 @@ def _load(assignment: Assignment, report: Callable[[str], None]) -> _Loaded:
 
 
 def _load_on_cpu(source: Source, threads: int) -> Runner:
+    source.require_file()
     if source.kind == "python":
         from farm.worker.python_model import PythonRunner
 

@@ -20,6 +20,7 @@ def load(
     """The engine, what it takes, and the file that it came from."""
     library.load_plugins(source.config.plugins)
     if source.kind == "plan":
+        source.require_file()
         file = Path(source.config.path)
         notes, engine = None, plans.deserialize(plans.read(Path(source.file))[1], gpu_name)
     else:
@@ -61,6 +62,7 @@ def _cached(source: Source, file: Path, gpu_name: str, platform: str, report: Ca
                 raise
         from farm.worker.gpu.build import build
 
+        source.require_file()
         report(f"building the TensorRT engine for {source.name}; this takes minutes, once")
         timings = cache.timings_file(platform)
         plan, inputs, outputs, grown = build(source, timings.read_bytes() if timings.exists() else b"")
