@@ -26,9 +26,9 @@ ONES = "import numpy\ndef model(x): return numpy.ones(int(x[0]), 'u1')"
 LARGE = 40 << 20
 
 
-def ones(count):
-    request = service_pb2.ModelInferRequest(model_name="model", raw_input_contents=[np.int64([count]).tobytes()])
-    request.inputs.add(name="x", datatype="INT64", shape=[1])
+def ones(count, length=1):
+    request = service_pb2.ModelInferRequest(model_name="model", raw_input_contents=[np.int64(count).tobytes() * length])
+    request.inputs.add(name="x", datatype="INT64", shape=[length])
     return request
 
 
@@ -95,14 +95,11 @@ def test_a_stream_of_large_replies_is_read_only_a_little_ahead_of_its_caller(far
 
 
 def test_a_stream_may_be_written_in_full_before_it_is_read(farm):
-    request = ones(1 << 20)
-    request.parameters["ballast"].string_param = "x" * (1 << 20)
-
     async def main():
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port_of(farm, 'gRPC')}") as line:
             call = service_pb2_grpc.GRPCInferenceServiceStub(line).ModelStreamInfer(timeout=120)
-            for _ in range(100):
-                await call.write(request)
+            for extra in range(100):
+                await call.write(ones(1 << 20, length=(1 << 17) + extra))
             await call.done_writing()
             return [len(reply.infer_response.raw_output_contents[0]) async for reply in call]
 

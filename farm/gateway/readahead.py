@@ -1,10 +1,10 @@
 """How far a gRPC stream is read ahead of its caller, which bounds what one who stops reading leaves here.
 
-Each unanswered request is charged the size of recent replies to its kind: same model, input shapes and outputs.
+Each unanswered request is charged the size of recent replies to its kind: same model and outputs, and inputs of
+about the same size.
 """
 
 import asyncio
-from collections.abc import Hashable
 
 from farm.gateway.relay import Inference
 
@@ -12,13 +12,13 @@ _BYTES = 256 << 20
 _UNKNOWN, _LEAST, _MOST = _BYTES // 32, _BYTES // 1024, _BYTES // 2
 _MAX_KINDS = 4096
 
-Charge = tuple[Hashable, int]
+Charge = tuple[int | None, int]
 
 
 class ReadAhead:
     def __init__(self) -> None:
         self._charged = 0
-        self._sizes: dict[Hashable, int] = {}
+        self._sizes: dict[int | None, int] = {}
         self._released = asyncio.Event()
 
     async def wait_for_room(self) -> None:
@@ -28,7 +28,9 @@ class ReadAhead:
 
     def charge(self, inference: Inference | None) -> Charge:
         """None stands for a request that could not be read."""
-        kind = inference and hash((inference.model, *inference.outputs, *[a.shape for _, a in inference.inputs]))
+        kind = None
+        if inference is not None:
+            kind = hash((inference.model, *inference.outputs, *[a.size.bit_length() for _, a in inference.inputs]))
         size = self._sizes.get(kind, _UNKNOWN)
         self._charged += size
         return kind, size
