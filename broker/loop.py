@@ -253,8 +253,9 @@ class Broker:
         if now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_SECONDS
             scheduler.expire(now)
-            for port, identity in cast(set[Client], scheduler.stranded()):  # so that their timeouts can say why
-                port.send(identity, self._welcome())
+            if self._roster["state"] == "ready":
+                for port, identity in cast(set[Client], scheduler.stranded()):  # so that their timeouts can say why
+                    port.send(identity, self._welcome())
             self._stats.fold()
         self._settled = not self._owes_replies()
 
@@ -287,7 +288,7 @@ class Broker:
 
     def _note(self) -> str:
         unserved = [name for name, model in self._serving.items() if not model.workers]
-        return f"waiting for a worker for {', '.join(unserved)}" if unserved else self._roster["note"]
+        return wire.NO_WORKER + ", ".join(unserved) if unserved else self._roster["note"]
 
     def _status(self, now: float) -> dict[str, Any]:
         roster, live = self._roster, self._scheduler.workers

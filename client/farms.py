@@ -11,7 +11,6 @@ from farm.client.directory import Directory
 from farm.client.link import Link
 
 _POLL_SECONDS = 0.02  # between asking a loading farm whether it is ready
-_NOTE_SECONDS = 1.0  # a farm repeats a note on a missing worker sooner than this
 
 
 class Farms:
@@ -38,20 +37,12 @@ class Farms:
             return min(self.ready + welcomed, key=lambda link: call.roams and None in link.unserved, default=None)
         best = None
         for link in self.ready:
-            if call.form in link.unserved and self.has_other(link, call):
+            if call.form in link.unserved:
                 continue
             lighter = best is None or len(link.calls) + link.load < len(best.calls) + best.load
             if lighter and (not call.patient or link.has_room(call)):
                 best = link
         return best
-
-    def has_other(self, link: Link, call: Call) -> bool:
-        """Whether another farm may have a worker for the call."""
-        return any(
-            other.state == "ready" or (other.state in ("connecting", "connected") and not other.failures)
-            for other in self.links
-            if other is not link and call.form not in other.unserved
-        )
 
     @property
     def reachable(self) -> bool:
@@ -122,8 +113,10 @@ class Farms:
         """Why the call has had no answer, if that is known."""
         if call.link is None and not self.ready:
             return self.explain()
-        noted = (link for link in self.links if link.trouble and now < link.welcomed_at + _NOTE_SECONDS)
-        return next((f"the farm is {link.trouble}" for link in noted if call.link in (link, None)), "")
+        for link in [call.link] if call.link else self.ready:
+            if not link.lacks_worker(call, now):
+                return ""
+        return "its model has no worker; `farm status` and the farm's log tell why"
 
     def _list_ready(self) -> None:
         endpoints = self._directory.endpoints

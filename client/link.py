@@ -16,13 +16,14 @@ import zmq
 from farm import address, shm, wire
 from farm.client.arena import Slab
 from farm.client.call import Call, Staged
-from farm.client.streams import PARTS, Stream, Tallies
+from farm.client.streams import PARTS, Stream, Tallies, stream_of
 
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
 _ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _HANDSHAKE_FAILED
 _RECENT_SECONDS = 1.0
+_MOST_WINDOWS = 1.5  # for all of a model's streams; its queue holds two
 _HELLO = wire.encode([wire.HELLO])
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
@@ -155,7 +156,16 @@ class Link:
         calls, size = model.window or self.window
         if not share.calls or (model.calls * crowd < calls and (model.bytes + call.size) * crowd <= size):
             return True
-        return share.calls * crowd * PARTS < calls and (share.bytes + call.size) * crowd * PARTS <= size
+        return all(
+            tally.calls * crowd < calls * windows and (tally.bytes + call.size) * crowd <= size * windows
+            for tally, windows in ((share, 1 / PARTS), (model, _MOST_WINDOWS))
+        )
+
+    def lacks_worker(self, call: Call, now: float) -> bool:
+        """Whether the farm has lately said so of the call's model."""
+        noted = now < self.welcomed_at + _RECENT_SECONDS and self.trouble.startswith(wire.NO_WORKER)
+        models = (stream_of(None, 0)[0], *self.trouble.removeprefix(wire.NO_WORKER).split(", "))
+        return call.form is not None and (call.form in self.unserved or (noted and call.stream[0] in models))
 
     def back_off(self, stream: Stream, now: float, pipelining: bool) -> bool:
         """The model's queue is full. Returns whether to wait: only while the farm is working for this client."""

@@ -11,7 +11,7 @@ from farm.client.results import read_result
 from farm.client.rooms import Rooms
 from farm.errors import BadInput, ModelError
 
-_PASS_OVER_SECONDS = 1.0  # how long other farms come first once one has had no worker
+_PASS_OVER_SECONDS = 0.25  # until a farm that had no worker is tried again
 
 
 class Reader:

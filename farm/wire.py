@@ -26,6 +26,7 @@ HELLO, INFER, CANCEL, STATUS = "hello", "infer", "cancel", "status"
 WELCOME, DONE, FAILED, REPORT, REFUSED, RESET = "welcome", "done", "failed", "report", "refused", "reset"
 NOT_HELD = "not held: "  # and a segment's number, as the message of a Resend
 UNSERVED = "unserved"  # another such message: the model has no worker
+NO_WORKER = "waiting for a worker for "  # and the models' names, as the note of a WELCOME
 STOPPED = "stopped"  # the state in a broker's last WELCOME
 # Broker to worker, which answers with DONE.
 RUN, FORGET, STOP = "run", "forget", "stop"

@@ -60,12 +60,13 @@ def test_a_client_learns_of_a_queue_that_a_reload_has_lengthened(serve, puppet, 
     assert all(is_right(pending, row(2, HOLD)) for pending in sent)
 
 
-def test_a_backlog_at_two_priorities_leaves_room_for_an_urgent_request(serve, puppet):
-    client = serve(puppet.path, max_queue=8).client()
+@pytest.mark.parametrize(("max_queue", "priorities", "most"), [(8, 2, 5), (64, 10, 58)])
+def test_backlogs_at_several_priorities_leave_room_for_an_urgent_request(serve, puppet, max_queue, priorities, most):
+    client = serve(puppet.path, max_queue=max_queue).client()
     puppet.hold(client, 1)
-    backlog = [client.submit(row(2), priority=index % 2) for index in range(200)]
-    wait_until(lambda: outstanding(client) >= 4)
-    assert outstanding(client) <= 5
+    backlog = [client.submit(row(2), priority=index * priorities // 400) for index in range(400)]
+    wait_until(lambda: outstanding(client) >= max_queue // 2)
+    assert outstanding(client) <= most
     puppet.release(1)
     assert all(is_right(pending, row(2)) for pending in backlog)
 

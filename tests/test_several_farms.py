@@ -16,7 +16,7 @@ import pytest
 from puppet import outstanding
 from support import Up, wait_until, worker_pids
 
-from farm import FarmClient, Unavailable, keys
+from farm import DeadlineExceeded, FarmClient, Unavailable, keys
 from farm.client import directory
 
 HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
@@ -159,12 +159,12 @@ def test_no_request_is_lost_when_one_farm_is_killed_and_one_drained(fleet):
         wait_for_more(answered, [0, 1, 2])
 
 
-def test_requests_leave_a_farm_whose_model_has_no_worker(serve, python_file, monkeypatch):
+def test_requests_leave_a_farm_whose_model_has_no_worker(serve, python_file, monkeypatch, address):
     path = python_file("import os\nassert not os.path.exists('broken')\n" + MODEL)
     farms = []
     for number in "01":
         monkeypatch.setenv("NUMBER", number)
-        farms.append(serve(path))
+        farms.append(serve(path, address=address + number))  # `status` prefers the address that sorts first
     Path("open-1").touch()
     addresses, watcher = [farm.address for farm in farms], farms[0].client()
     with FarmClient(addresses, 1000) as client:
@@ -194,14 +194,17 @@ def test_a_drain_loses_nothing_that_may_run_only_once(serve, python_file):
             farm.start()
 
 
-def test_requests_wait_in_the_farm_when_no_other_could_take_them(serve, python_file, address):
-    farm = serve(python_file("import os\nassert not os.path.exists('broken')\ndef model(x): return x"))
-    watcher = farm.client()
+@pytest.mark.parametrize("first_back", ["the farm without a worker", "the farm that was down"])
+def test_requests_go_to_whichever_farm_is_first_to_have_a_worker(serve, python_file, first_back):
+    broken = serve(python_file("import os\nassert not os.path.exists('broken')\ndef model(x): return x"))
+    down, watcher = serve(python_file("def model(x): return x", "other")), broken.client()
+    down.close()
     Path("broken").touch()
     os.kill(worker_pids(watcher)[0], signal.SIGKILL)
     wait_until(lambda: not watcher.status()["ready"])
-    with FarmClient([farm.address, address]) as client:
+    with FarmClient([broken.address, down.address]) as client:
+        wait_until(lambda: "has no worker" in str(client.submit(0, timeout=0.1).exception()))
         sent = [client.submit(tag) for tag in range(20)]
-        wait_until(lambda: outstanding(watcher) == 20)
-        Path("broken").unlink()
+        assert isinstance(client.submit(0, timeout=0.1).exception(), DeadlineExceeded)
+        down.start() if first_back == "the farm that was down" else Path("broken").unlink()
         assert [pending.result() for pending in sent] == list(range(20))

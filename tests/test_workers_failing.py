@@ -38,7 +38,7 @@ def test_a_lone_worker_is_replaced_and_readiness_follows_it(serve, python_file, 
     (tmp_path / "closed").touch()
     os.kill(worker, signal.SIGKILL)
     wait_until(lambda: not client.status()["ready"])
-    wait_until(lambda: "waiting for a worker for model" in str(client.submit(row(2), timeout=0.5).exception()))
+    wait_until(lambda: "its model has no worker" in str(client.submit(row(2), timeout=0.5).exception()))
     (tmp_path / "closed").unlink()
     assert puppet.holder(1, run=1) != worker
     puppet.release(1)
