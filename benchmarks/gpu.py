@@ -78,7 +78,7 @@ def resnet(bench):
         few = bench.load("4 clients x 8", target, FEW, ceiling)
         lone = bench.load("lone", target, LONE)
         bench.load("lone, client.empty", target, Load("empty", 1, 1))
-        bench.load("one process, client.empty", target, Load("empty", 1, 384), ceiling)
+        bench.load("one process, client.empty", target, Load("empty", 1, 384, warm_up=1), ceiling)
         for share in (0.3, 0.5, 0.7, 0.85):
             bench.load(f"Poisson at {share:.0%}", target, Load("poisson", 12, 128, share * ceiling, warm_up=2), ceiling)
     with bench.farm(model, procs=3) as three:

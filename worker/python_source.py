@@ -53,7 +53,7 @@ def load(source: Source) -> Any:
 
 
 def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def _import_from_copies(folder: Path, copies: Path) -> None:
