@@ -35,7 +35,7 @@ class Infer(Struct, array_like=True, tag=wire.INFER):
 
 
 class Hello(Struct, array_like=True, tag=wire.HELLO):
-    pass
+    recall: frozenset[str] = frozenset()  # models that the client has another farm for
 
 
 class Cancel(Struct, array_like=True, tag=wire.CANCEL):

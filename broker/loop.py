@@ -124,8 +124,10 @@ class Broker:
                     self._scheduler.cancel(client, message.id, message.expired)
                 elif type(message) is door.Status:
                     port.send(client[1], encode((wire.REPORT, message.id, self._status(now))))
-                else:
+                elif type(message) is door.Hello:
                     port.greet(client[1], self._welcome())
+                    if message.recall:
+                        self._scheduler.recall(client, message.recall)
             if not wire.readable(router):
                 break
 
@@ -253,9 +255,8 @@ class Broker:
         if now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_SECONDS
             scheduler.expire(now)
-            if self._roster["state"] == "ready":
-                for port, identity in cast(set[Client], scheduler.stranded()):  # so that their timeouts can say why
-                    port.send(identity, self._welcome())
+            for port, identity in cast(set[Client], scheduler.stranded()):
+                port.send(identity, self._welcome())
             self._stats.fold()
         self._settled = not self._owes_replies()
 

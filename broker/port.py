@@ -1,7 +1,7 @@
 """A ROUTER socket that clients connect to. Sending never blocks, and never drops a reply in silence."""
 
 import logging
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,7 +45,7 @@ class Port:
         self.gone: list[bytes] = []  # clients whose requests should be dropped; for the loop to empty
         self.backlogs: dict[bytes, _Backlog] = {}
         self._meters: dict[bytes, _Meter] = {}
-        self._greeted: deque[bytes] = deque(maxlen=_MAX_GREETED)
+        self._greeted: OrderedDict[bytes, None] = OrderedDict()
         self.socket = wire.open_socket(zmq.ROUTER)
         self.socket.sndhwm = _UNREAD_MESSAGES
         self.socket.maxmsgsize = wire.MAX_REQUEST_BYTES
@@ -76,12 +76,14 @@ class Port:
                 del self.backlogs[client]
 
     def greet(self, client: bytes, welcome: bytes) -> None:
-        self._greeted.append(client)
+        self._greeted[client] = None
+        if len(self._greeted) > _MAX_GREETED:
+            self._greeted.popitem(last=False)
         self.send(client, welcome)
 
     def close(self, farewell: bytes) -> None:
         """The farewell tells clients that what is still unanswered was never read, and so has not run."""
-        for client in set(self._greeted):
+        for client in self._greeted:
             self.send(client, farewell)
         self.socket.close(linger=-1)  # the supervisor bounds the wait
         if self._authenticator is not None:

@@ -10,7 +10,7 @@ The rules:
 """
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from farm import wire
@@ -89,7 +89,7 @@ class Scheduler:
             model.free.pop(worker, None)
             self._close_if_abandoned(model)
             if model.current and not model.workers:
-                self._hand_back_movable(model.info.key)
+                self._hand_back(request for request in self._relying_on(model.info.key) if request.movable)
         for other in self.workers.values():
             self._offer(other)
 
@@ -178,8 +178,14 @@ class Scheduler:
 
     def stranded(self) -> set[Hashable]:
         """The clients that wait for a model which has no worker."""
-        keys = [key for key, model in self.models.items() if model.requests and not model.workers]
-        return {request.client for key in keys for request in self._relying_on(key)}
+        if all(model.workers or not model.requests for model in self.models.values()):
+            return set()
+        return {client for client, requests in self.clients.items() if any(map(self._lacks_worker, requests.values()))}
+
+    def recall(self, client: Hashable, models: Container[str]) -> None:
+        """The client has another farm to try for its requests to these models."""
+        requests = self.clients.get(client, {}).values()
+        self._hand_back(request for request in requests if request.route.model.name in models)
 
     def check_workers(self, now: float) -> list[Worker]:
         """Work around workers that are late. Returns those that have just passed their hang limit."""
@@ -330,10 +336,13 @@ class Scheduler:
     def _close_line(self, model: Model, priority: int) -> None:
         del self._waiting[model.lines.pop(priority)]
 
-    def _hand_back_movable(self, key: str) -> None:
+    def _lacks_worker(self, request: Request) -> bool:
+        return not self.models[request.route.key].workers
+
+    def _hand_back(self, requests: Iterable[Request]) -> None:
         """Not those that have run: one that kills workers would go round the farms without using up its retries."""
-        for request in list(self._relying_on(key)):
-            if request.movable and request.queued < 0 and request.route.key == key:
+        for request in list(requests):
+            if request.queued < 0 and self._lacks_worker(request):
                 self._fail(request, Resend(wire.UNSERVED))
 
     def _close_if_abandoned(self, model: Model) -> None:

@@ -11,6 +11,7 @@ from farm.client.directory import Directory
 from farm.client.link import Link
 
 _POLL_SECONDS = 0.02  # between asking a loading farm whether it is ready
+_WORKER_POLL_SECONDS = 0.1  # and one that lacks a worker
 
 
 class Farms:
@@ -34,15 +35,19 @@ class Farms:
         """The least loaded farm that can take the call now."""
         if call.form is None:
             welcomed = [link for link in self.links if link.state in ("loading", "stopping")]
-            return min(self.ready + welcomed, key=lambda link: call.roams and None in link.unserved, default=None)
+            return min(self.ready + welcomed, key=lambda link: call.roams and bool(link.workerless), default=None)
         best = None
         for link in self.ready:
-            if call.form in link.unserved:
+            if link.workerless and link.lacks_worker(call.stream[0]) and self.has_other(link, call.stream[0]):
                 continue
             lighter = best is None or len(link.calls) + link.load < len(best.calls) + best.load
             if lighter and (not call.patient or link.has_room(call)):
                 best = link
         return best
+
+    def has_other(self, link: Link, model: str) -> bool:
+        """Whether another farm has a worker for the model. Otherwise its calls wait in a farm, which bounds them."""
+        return any(other is not link and not other.lacks_worker(model) for other in self.ready)
 
     @property
     def reachable(self) -> bool:
@@ -62,7 +67,7 @@ class Farms:
         elif state == "loading":
             link.retry_at = now + _POLL_SECONDS
         else:
-            link.failures, link.retry_at = 0, math.inf
+            link.failures, link.retry_at = 0, now + _WORKER_POLL_SECONDS if link.workerless else math.inf
         self.due_at = min(self.due_at, link.retry_at)
         self._list_ready()
 
@@ -79,7 +84,7 @@ class Farms:
                 self.links.remove(link)
             elif now >= link.retry_at:
                 if link.socket is not None:
-                    link.greet()
+                    link.greet([model for model in link.workerless if self.has_other(link, model)])
                     continue
                 try:
                     link.open()
@@ -89,7 +94,6 @@ class Farms:
                 if not alive:
                     link.close()
                     self.set_state(link, "down", now)
-            link.unserved = {form: until for form, until in link.unserved.items() if now < until}
             if link.state == "ready":
                 link.load //= 2  # or a farm that was once busy would never be tried again
         self._list_ready()
@@ -109,14 +113,12 @@ class Farms:
             return f"cannot use the farm at {self._name}: {trouble}"
         return f"no farm answers at {self._name}. Start one with `farm up`, or set FARM_ADDRESS to where it runs"
 
-    def explain_delay(self, call: Call, now: float) -> str:
+    def explain_delay(self, call: Call) -> str:
         """Why the call has had no answer, if that is known."""
-        if call.link is None and not self.ready:
+        if not (links := [call.link] if call.link else self.ready):
             return self.explain()
-        for link in [call.link] if call.link else self.ready:
-            if not link.lacks_worker(call, now):
-                return ""
-        return "its model has no worker; `farm status` and the farm's log tell why"
+        stranded = all(link.lacks_worker(call.stream[0]) for link in links)
+        return "its model has no worker; `farm status` and the farm's log tell why" if stranded else ""
 
     def _list_ready(self) -> None:
         endpoints = self._directory.endpoints

@@ -101,7 +101,7 @@ class Ledger:
                 if now >= call.deadline or (not call.reached and now >= call.created + _GRACE_SECONDS):
                     self.give_up(call, Unavailable(farms.explain()))
             elif now >= call.deadline:
-                late, why = f"no answer to request {call.id} within {allowed:.3g} s", farms.explain_delay(call, now)
+                late, why = f"no answer to request {call.id} within {allowed:.3g} s", farms.explain_delay(call)
                 self.give_up(call, DeadlineExceeded(f"{late}: {why}" if why else late))
             if call.future is not None:
                 due_at = min(due_at, call.deadline if call.link else min(call.deadline, now + _GRACE_SECONDS / 4))

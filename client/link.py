@@ -16,7 +16,7 @@ import zmq
 from farm import address, shm, wire
 from farm.client.arena import Slab
 from farm.client.call import Call, Staged
-from farm.client.streams import PARTS, Stream, Tallies, stream_of
+from farm.client.streams import PARTS, UNNAMED, Stream, Tallies
 
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -24,7 +24,6 @@ _HANDSHAKE_FAILED = (
 _ENDED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED | _HANDSHAKE_FAILED
 _RECENT_SECONDS = 1.0
 _MOST_WINDOWS = 1.5  # for all of a model's streams; its queue holds two
-_HELLO = wire.encode([wire.HELLO])
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
@@ -36,7 +35,6 @@ class Link:
         self.socket: zmq.Socket[bytes] | None = None
         self.state = "down"  # then "connecting", "connected", and the farm's own: "loading", "ready", "stopping"
         self.trouble = ""  # why it is not ready, for error messages
-        self.welcomed_at = -math.inf  # when the farm last told its state
         self.retry_at = 0.0
         self.failures = 0
         self.calls: dict[int, Call] = {}
@@ -45,7 +43,7 @@ class Link:
         self.load = 0  # the farm's queue at its last reply
         self.crowd = 1  # the clients that share the window
         self.full: set[Stream] = set()  # streams that wait for an answer, or a moment, before they send more
-        self.unserved: dict[bytes | None, float] = {}  # forms whose model had no worker there, and until when to mind
+        self.workerless: set[str] = set()  # models that have no worker there; we keep asking while there are any
         self.answered_at = -math.inf
         self.requests: list[Any] = []  # to go out in the next message
         self.frames: list[Any] = []
@@ -86,9 +84,10 @@ class Link:
         dealer.connect(self.endpoint)
         self.greet()
 
-    def greet(self) -> None:
+    def greet(self, recall: Sequence[str] = ()) -> None:
+        """Ask for the farm's state, and for the calls that wait there for a worker for these models."""
         self.retry_at = float("inf")
-        self.send(_HELLO)
+        self.send(wire.encode((wire.HELLO, recall)))
 
     def watch(self) -> bool:
         """Read the socket's events; false once the connection has ended."""
@@ -114,6 +113,7 @@ class Link:
         self.close_line()
         self.socket, self.state, self.load, self.crowd, self.full = None, "down", 0, 1, set()
         self.calls, self.shares, self.requests, self.frames = {}, Tallies(), [], []
+        self.workerless = set()
 
     def close_line(self) -> None:
         if self._line is not None:
@@ -161,11 +161,8 @@ class Link:
             for tally, windows in ((share, 1 / PARTS), (model, _MOST_WINDOWS))
         )
 
-    def lacks_worker(self, call: Call, now: float) -> bool:
-        """Whether the farm has lately said so of the call's model."""
-        noted = now < self.welcomed_at + _RECENT_SECONDS and self.trouble.startswith(wire.NO_WORKER)
-        models = (stream_of(None, 0)[0], *self.trouble.removeprefix(wire.NO_WORKER).split(", "))
-        return call.form is not None and (call.form in self.unserved or (noted and call.stream[0] in models))
+    def lacks_worker(self, model: str) -> bool:
+        return model in self.workerless or (model == UNNAMED and bool(self.workerless))
 
     def back_off(self, stream: Stream, now: float, pipelining: bool) -> bool:
         """The model's queue is full. Returns whether to wait: only while the farm is working for this client."""

@@ -11,8 +11,6 @@ from farm.client.results import read_result
 from farm.client.rooms import Rooms
 from farm.errors import BadInput, ModelError
 
-_PASS_OVER_SECONDS = 0.25  # until a farm that had no worker is tried again
-
 
 class Reader:
     def __init__(self, ledger: Ledger, rooms: Rooms, farms: Farms) -> None:
@@ -32,7 +30,7 @@ class Reader:
             elif kind == wire.FAILED:
                 self._on_failed(link, now, *fields)
             elif kind == wire.REPORT:
-                self._on_report(link, now, *fields)
+                self._on_report(link, *fields)
             elif kind == wire.WELCOME:
                 self._on_welcome(link, now, *fields)
             else:
@@ -66,19 +64,23 @@ class Reader:
         if error.message in ("loading", "stopping"):
             self._farms.set_state(link, error.message, now)
         elif error.message == wire.UNSERVED:
-            link.unserved[call.form] = now + _PASS_OVER_SECONDS
+            link.workerless.add(call.stream[0])
+            self._farms.set_state(link, link.state, now)
         elif error.message.startswith(wire.NOT_HELD):
             link.stop_sharing(int(error.message.removeprefix(wire.NOT_HELD)))
         self._ledger.take_back(call, now)
 
-    def _on_report(self, link: Link, now: float, request_id: int, status: dict[str, Any]) -> None:
+    def _on_report(self, link: Link, request_id: int, status: dict[str, Any]) -> None:
         self._ledger.end(link.calls[request_id], None, status)
         if not status["ready"]:
-            link.unserved[None] = now + _PASS_OVER_SECONDS
+            link.greet()  # its answer lets `wait_ready` turn to another farm
 
     def _on_welcome(self, link: Link, now: float, state: str, note: str, *window: int) -> None:
-        link.trouble, link.window, link.welcomed_at = note, window, now
-        if state == wire.STOPPED:  # it has answered all that it read
+        link.trouble, link.window = note, window
+        link.workerless = set(note[len(wire.NO_WORKER) :].split(", ") if note.startswith(wire.NO_WORKER) else ())
+        if state == "stopping":
+            self._ledger.leave(link)
+        elif state == wire.STOPPED:  # it has answered all that it read
             for call in self._ledger.leave(link):
                 self._ledger.take_back(call, now)
             state = "down"

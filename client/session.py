@@ -206,7 +206,7 @@ class Session:
         if (call.staged or out) and self._trim_at == math.inf:
             self._trim_at = now + IDLE_SECONDS
         seconds, resent = call.deadline - now, call.sends > 0
-        movable = len(self._farms.links) > 1
+        movable = len(self._farms.links) > 1 and self._farms.has_other(link, call.stream[0])
         link.requests.append((call.id, call.form, data, seconds, out, call.priority, call.caller, resent, movable))
         if link.frames or len(link.requests) >= _PER_MESSAGE:
             link.flush()

@@ -7,6 +7,7 @@ from typing import Any
 from farm import wire
 
 PARTS = 8  # a stream that holds less than one such part of a window never waits for the others
+UNNAMED = str(None)  # the model of a request that names none, and so means a farm's only one
 _IDLE_KEPT = 256  # a relay's callers may name any number of models
 
 Stream = tuple[str, int]

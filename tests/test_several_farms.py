@@ -16,7 +16,7 @@ import pytest
 from puppet import outstanding
 from support import Up, wait_until, worker_pids
 
-from farm import DeadlineExceeded, FarmClient, Unavailable, keys
+from farm import FarmClient, Unavailable, keys
 from farm.client import directory
 
 HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
@@ -205,6 +205,6 @@ def test_requests_go_to_whichever_farm_is_first_to_have_a_worker(serve, python_f
     with FarmClient([broken.address, down.address]) as client:
         wait_until(lambda: "has no worker" in str(client.submit(0, timeout=0.1).exception()))
         sent = [client.submit(tag) for tag in range(20)]
-        assert isinstance(client.submit(0, timeout=0.1).exception(), DeadlineExceeded)
+        wait_until(lambda: outstanding(watcher) == 20)  # where the queue's bound applies
         down.start() if first_back == "the farm that was down" else Path("broken").unlink()
         assert [pending.result() for pending in sent] == list(range(20))
