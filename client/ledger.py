@@ -57,9 +57,15 @@ class Ledger:
     def leave(self, link: Link) -> list[Call]:
         """The link's calls. They, and those held back for it, may wait for the farm to return."""
         calls = list(link.calls.values())
-        for call in [*calls, *self.waiting.values()] if link.state == "ready" else calls:
+        for call in calls:
             call.reached = True
+        self.keep_held_back(link)
         return calls
+
+    def keep_held_back(self, link: Link) -> None:
+        if link.state == "ready":
+            for call in self.waiting.values():
+                call.reached = True
 
     def lose(self, link: Link, now: float) -> None:
         """Close the link. A worker may still be using its calls' memory, so that is never handed out again."""

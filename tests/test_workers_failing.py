@@ -171,6 +171,21 @@ def test_one_client_carries_on_when_the_farm_is_killed_and_restarted(up, puppet,
         assert not puppet.runs(2) and not puppet.runs(3)
 
 
+def test_a_backlog_without_a_worker_outlives_a_restart(serve, python_file, tmp_path):
+    model = python_file("import os\nassert not os.path.exists('broken')\ndef model(x): return x")
+    farm = serve(model, max_queue=8, drain_seconds=2)
+    with FarmClient(farm.address) as client:
+        (tmp_path / "broken").touch()
+        os.kill(*worker_pids(client), signal.SIGKILL)
+        wait_until(lambda: not client.status()["ready"])
+        sent = [client.submit(tag) for tag in range(20)]
+        wait_until(lambda: outstanding(client) == 4)
+        farm.close()
+        (tmp_path / "broken").unlink()
+        farm.start()
+        assert [pending.result() for pending in sent] == list(range(20))
+
+
 def test_a_worker_that_cannot_come_back_is_retried_ever_more_slowly(serve, python_file, tmp_path):
     model = python_file("""
         import os, time
