@@ -60,11 +60,13 @@ def test_a_client_learns_of_a_queue_that_a_reload_has_lengthened(serve, puppet, 
     assert all(is_right(pending, row(2, HOLD)) for pending in sent)
 
 
-@pytest.mark.parametrize(("max_queue", "priorities", "most"), [(8, 2, 5), (64, 10, 58)])
+@pytest.mark.parametrize(
+    ("max_queue", "priorities", "most"), [(8, [0, 1] * 100, 5), (64, sorted([*range(10)] * 40), 58)]
+)
 def test_backlogs_at_several_priorities_leave_room_for_an_urgent_request(serve, puppet, max_queue, priorities, most):
     client = serve(puppet.path, max_queue=max_queue).client()
     puppet.hold(client, 1)
-    backlog = [client.submit(row(2), priority=index * priorities // 400) for index in range(400)]
+    backlog = [client.submit(row(2), priority=priority) for priority in priorities]
     wait_until(lambda: outstanding(client) >= max_queue // 2)
     assert outstanding(client) <= most
     puppet.release(1)
