@@ -49,7 +49,7 @@ class Call:
     )
     total: Tally  # its stream's, once the session has taken it from the inbox
     share: Tally  # its stream's on its link
-    roams: bool  # for a status call: it passes over a farm that has just reported itself not ready
+    roams: bool  # for a status call: it passes over a farm that lacks a worker
     guess: Guess  # what `out` was sized by
 
     def __init__(self, id: int, future: "Answerable", timeout: float) -> None:

@@ -63,6 +63,7 @@ class Ledger:
         return calls
 
     def keep_held_back(self, link: Link) -> None:
+        """Calls that waited for room on the link may wait for its farm to return."""
         if link.state == "ready":
             for call in self.waiting.values():
                 call.reached = True
