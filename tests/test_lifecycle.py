@@ -17,6 +17,7 @@ from puppet import HOLD, Puppet, is_right, outstanding, row
 from support import DOUBLE, alive, run_farm, wait_until
 
 from farm import AsyncFarmClient, DeadlineExceeded, Farm, FarmClient, Unavailable
+from farm.address import local_path
 from farm.config import FarmConfig
 from farm.supervisor.site import Site
 
@@ -106,7 +107,17 @@ def test_a_drain_waits_for_a_remote_client_that_pauses_before_it_reads(up, pytho
         Path("go").touch()
         with contextlib.suppress(subprocess.TimeoutExpired):
             farm.process.wait(4)
-        reader.send_signal(signal.SIGCONT)
+
+        def newcomer_is_refused(address):
+            with FarmClient(address, 600) as newcomer, pytest.raises(Unavailable) as refusal:
+                newcomer.infer(0)
+            return "no farm answers" in str(refusal.value)
+
+        try:
+            wait_until(lambda: newcomer_is_refused(remote))
+            assert newcomer_is_refused(f"ipc://{local_path(remote)}")
+        finally:
+            reader.send_signal(signal.SIGCONT)
         assert reader.communicate(timeout=60)[0] == "0 1 2 3\n"
     assert farm.process.wait(60) == 0 and "warning" not in farm.output
 

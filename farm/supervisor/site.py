@@ -30,7 +30,7 @@ class Site:
         self._path = address.local_path(self.address)
         self.local_address = f"ipc://{self._path}"
         self.folder = Path(address.user_folder(), "run-" + hashlib.sha256(os.fsencode(self._path)).hexdigest()[:12])
-        self.fds: list[int] = []  # for the broker
+        self._brokers_listeners: list[socket.socket] = []
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "Site":
@@ -45,6 +45,16 @@ class Site:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    @property
+    def fds(self) -> list[int]:
+        """For the broker."""
+        return [listener.fileno() for listener in self._brokers_listeners]
+
+    def leave_to_broker(self) -> None:
+        """No other broker will follow. Once this one stops listening, newcomers are refused, not kept waiting."""
+        for listener in self._brokers_listeners:
+            listener.close()
 
     def _open(self) -> None:
         path, config = self._path, self._config
@@ -158,7 +168,7 @@ class Site:
 
     def _for_broker(self, listener: socket.socket) -> int:
         listener.setblocking(False)
-        self.fds.append(listener.fileno())
+        self._brokers_listeners.append(listener)
         return listener.fileno()
 
 

@@ -252,6 +252,7 @@ class Supervisor:
         if self._stop_by is None:
             self._stop_by = now + self._serving.config.drain_seconds
             self._candidate, self._services = None, {}
+            self._site.leave_to_broker()
         broker = crew.posts[BROKER]
         if broker.child is None or broker.child.exited():
             self._stop_by = min(self._stop_by, now + _EXIT_SECONDS)
