@@ -29,8 +29,6 @@ def to_array(value: Any, name: str) -> tuple[Array, str]:
     """`value` as an array in native byte order, with any memory layout, and the wire's name for its type."""
     if type(value) is np.ndarray and (known := _NAMES.get(value.dtype)):
         return value, known
-    if isinstance(value, bytearray):
-        value = bytes(value)
     try:
         array = _convert(value)
     except Exception as error:
@@ -54,14 +52,21 @@ def _has_masked(value: Any) -> bool:
     return bool(np.ma.isMaskedArray(value) and np.ma.is_masked(value))
 
 
+def _frozen(value: Any) -> Any:
+    """numpy would take a bytearray for a row of numbers."""
+    if isinstance(value, list | tuple):
+        return list(map(_frozen, value))
+    return bytes(value) if isinstance(value, bytearray) else value
+
+
 def _convert(value: Any) -> Array:
     if _has_masked(value):
         raise ValueError("it has masked values; choose what stands in for them with .filled()")
     first = value
     while isinstance(first, list | tuple) and first:
         first = first[0]
-    if isinstance(first, str | bytes):  # numpy's own string types drop trailing NULs
-        return np.array(value, dtype=object)
+    if isinstance(first, str | bytes | bytearray):  # numpy's own string types drop trailing NULs
+        return np.array(value if isinstance(first, str) else _frozen(value), dtype=object)
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     array = np.asarray(value)

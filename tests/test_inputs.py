@@ -69,6 +69,15 @@ def test_scalars_and_text_arrive_as_they_were(client, value):
     assert np.array(answer, object).tolist() == np.array(value, object).tolist()
 
 
+def test_a_bytearray_is_bytes_wherever_it_stands(client):
+    ab, cd = bytearray(b"ab"), bytearray(b"cd")
+    assert client.infer({"x": ab}, "echo") == b"ab"
+    for value in ([ab, cd], [b"ab", cd], (ab, bytearray()), [[ab], [cd]]):
+        assert client.infer({"x": value}, "echo") == list(value)
+    with pytest.raises(BadInput, match="bytes, int"):
+        client.infer({"x": [ab, 1]}, "echo")
+
+
 @pytest.mark.parametrize("width", [1, 50_000])
 @pytest.mark.parametrize(
     "value, target",
