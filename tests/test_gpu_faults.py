@@ -14,6 +14,8 @@ from support import DOUBLE, alive, wait_until, worker_pids
 from test_five_failures import ANY_WIDTH, WIDTHS
 
 from farm import FarmClient
+from farm.config import FarmConfig
+from farm.supervisor.site import Site
 
 pytestmark = pytest.mark.gpu
 
@@ -81,6 +83,15 @@ def test_sigterm_ends_workers_without_an_abort(up, onnx_file):
     farm.process.terminate()
     assert farm.process.wait(30) == 0
     assert not any(word in farm.output for word in ("PyCUDA", "Abort", "Traceback", "signal"))
+
+
+def test_a_worker_restarts_from_its_cached_engine_though_the_models_copy_is_gone(serve, onnx_file):
+    farm = serve(onnx_file(DOUBLE), gpus="0")
+    client, site = farm.client(), Site(FarmConfig(address=farm.address))
+    (copy,) = site.folder.glob("model-*/*")
+    copy.unlink()
+    os.kill(*worker_pids(client), signal.SIGKILL)
+    assert_array_equal(client.infer(np.ones(4), timeout=60), np.full(4, 2))
 
 
 def test_gpu_memory_is_bounded_over_a_thousand_shapes(serve):
