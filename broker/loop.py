@@ -265,6 +265,7 @@ class Broker:
 
     def _read_supervisor(self) -> None:
         for roster in self._supervisor.drain():
+            drains = roster["state"] == "stopping" != self._roster["state"]
             self._roster = roster
             infos = msgspec.convert(self._roster["models"], list[ModelInfo])
             self._scheduler.serve(infos)
@@ -272,6 +273,10 @@ class Broker:
             if infos != list(self._routes.models.values()):
                 self._routes = Routes(infos, self._farm_id)
             self._retire_workers()
+            if drains:
+                self._scheduler.drain()
+                for port in self._ports:
+                    port.announce(self._welcome())
             self._supervisor.send({"applied": self._roster["serial"]})
         if self._supervisor.closed:
             raise SystemExit(0)
@@ -288,7 +293,8 @@ class Broker:
         return encode((wire.WELCOME, self._roster["state"], self._note(), window, window_bytes))
 
     def _note(self) -> str:
-        unserved = [name for name, model in self._serving.items() if not model.workers]
+        routes = self._routes
+        unserved = [name for name, info in routes.models.items() if self._scheduler.lacks_worker(info.key, routes)]
         return wire.NO_WORKER + ", ".join(unserved) if unserved else self._roster["note"]
 
     def _status(self, now: float) -> dict[str, Any]:

@@ -81,10 +81,13 @@ class Port:
             self._greeted.popitem(last=False)
         self.send(client, welcome)
 
+    def announce(self, welcome: bytes) -> None:
+        for client in self._greeted:
+            self.send(client, welcome)
+
     def close(self, farewell: bytes) -> None:
         """The farewell tells clients that what is still unanswered was never read, and so has not run."""
-        for client in self._greeted:
-            self.send(client, farewell)
+        self.announce(farewell)
         self.socket.close(linger=-1)  # the supervisor bounds the wait
         if self._authenticator is not None:
             self._authenticator.stop()

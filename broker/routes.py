@@ -54,8 +54,8 @@ class Routes:
         self.known: dict[bytes, Route] = {}
         self.models = {info.name: info for info in infos}
         self.keys = {info.key for info in self.models.values()}
+        self.stages: dict[str, set[str]] = {}  # by key: all that a model has been seen to call, directly or not
         self._farm_id = farm_id
-        self._calls: dict[str, set[str]] = {}
 
     def worker_of(self, form: bytes) -> str:
         """The worker of this farm whose Python model sent the form, if any."""
@@ -77,7 +77,7 @@ class Routes:
         model = self._find(form.model)
         worker, caller = self._via(form)
         if caller in self.models:
-            self._note_call(caller, model.name)
+            self._note_call(self.models[caller], model)
         route = _route(model, form, self, worker)
         if len(self.known) >= _MAX_ROUTES:
             self.known.clear()
@@ -100,17 +100,17 @@ class Routes:
             raise UnknownModel(f"no model named {name[:200]!r}; this farm serves {served}.{did_you_mean(name, served)}")
         return self.models[name]
 
-    def _note_call(self, caller: str, called: str) -> None:
-        reached, fresh = set(), {called}
-        while fresh:
-            reached |= fresh
-            fresh = {name for model in fresh for name in self._calls.get(model, ())} - reached
-        if caller in reached:
+    def _note_call(self, caller: ModelInfo, called: ModelInfo) -> None:
+        reached = {called.key, *self.stages.get(called.key, ())}
+        if caller.key in reached:
             raise BadInput(
-                f"model {caller!r} calls {called!r}, which leads back to {caller!r}. Their workers would end up "
-                "waiting for each other: call that code directly, or serve it under a second name"
+                f"model {caller.name!r} calls {called.name!r}, which leads back to {caller.name!r}. Their workers "
+                "would end up waiting for each other: call that code directly, or serve it under a second name"
             )
-        self._calls.setdefault(caller, set()).add(called)
+        self.stages.setdefault(caller.key, set())
+        for key, stages in self.stages.items():
+            if key == caller.key or caller.key in stages:
+                stages |= reached
 
 
 def _parse(encoded: bytes) -> Form:

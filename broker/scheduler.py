@@ -16,6 +16,7 @@ from typing import Any
 from farm import wire
 from farm.broker.placement import Model, batch_limit, choose_worker, has_successor
 from farm.broker.queues import Line
+from farm.broker.routes import Routes
 from farm.broker.shares import Shares
 from farm.broker.work import Batch, Device, Job, Request, Worker
 from farm.errors import Cancelled, DeadlineExceeded, FarmError, Overloaded, Resend, WorkerLost
@@ -96,7 +97,7 @@ class Scheduler:
     def submit(self, model: Model, request: Request) -> None:
         """Accept a request whose ID its client has not outstanding, or raise `Overloaded` or `Resend`."""
         info = model.info
-        if request.movable and not model.workers:
+        if request.movable and self._lacks_worker(request):
             raise Resend(wire.UNSERVED)
         if model.requests >= info.max_queue or (model.bytes + request.size > info.max_queue_bytes and model.requests):
             self._make_room(model, request)
@@ -175,6 +176,18 @@ class Scheduler:
         self._shares = {model: shares for model, shares in self._shares.items() if now < shares.stale_at}
         for request in [r for requests in self.clients.values() for r in requests.values() if r.deadline <= now]:
             self._fail(request, _too_late(request))
+
+    def lacks_worker(self, key: str, lineup: Routes) -> bool:
+        """Whether the model has none, or a model that it calls."""
+        if key in lineup.stages and any(not self.models[s].workers for s in lineup.stages[key] & self.models.keys()):
+            return True
+        return not self.models[key].workers
+
+    def drain(self) -> None:
+        """The other farms may be draining too, so from now on only a client's `recall` moves a request."""
+        for requests in self.clients.values():
+            for request in requests.values():
+                request.movable = False
 
     def stranded(self) -> set[Hashable]:
         """The clients that wait for a model which has no worker."""
@@ -337,7 +350,7 @@ class Scheduler:
         del self._waiting[model.lines.pop(priority)]
 
     def _lacks_worker(self, request: Request) -> bool:
-        return not self.models[request.route.key].workers
+        return self.lacks_worker(request.route.key, request.route.lineup)
 
     def _hand_back(self, requests: Iterable[Request]) -> None:
         """Not those that have run: one that kills workers would go round the farms without using up its retries."""

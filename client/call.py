@@ -45,7 +45,7 @@ class Call:
 
     __slots__ = (
         *("id", "future", "created", "deadline", "form", "data", "staged", "size", "priority", "stream", "caller"),
-        *("named", "patient", "total", "link", "share", "out", "guess", "sends", "reached", "roams"),
+        *("named", "patient", "total", "link", "share", "out", "guess", "sends", "reached", "moved", "roams"),
     )
     total: Tally  # its stream's, once the session has taken it from the inbox
     share: Tally  # its stream's on its link
@@ -68,6 +68,7 @@ class Call:
         self.link: Link | None = None
         self.out: Slot | None = None  # where the worker may write large outputs
         self.reached = False  # a farm was serving during its life, and may just be restarting
+        self.moved = False  # a farm had accepted it, so a full queue elsewhere must not end it
 
     def restart(self) -> None:
         """Waiting for room in the client's window does not use up a timeout, though it cannot put off a pipeline's."""

@@ -9,9 +9,11 @@ import zmq
 from farm.client.call import Call
 from farm.client.directory import Directory
 from farm.client.link import Link
+from farm.client.streams import UNNAMED
 
 _POLL_SECONDS = 0.02  # between asking a loading farm whether it is ready
 _WORKER_POLL_SECONDS = 0.1  # and one that lacks a worker
+_NO_WORKER = "its model has no worker, or calls one that has none; `farm status` and the farm's log tell why"
 
 
 class Farms:
@@ -38,7 +40,7 @@ class Farms:
             return min(self.ready + welcomed, key=lambda link: call.roams and bool(link.workerless), default=None)
         best = None
         for link in self.ready:
-            if link.workerless and link.lacks_worker(call.stream[0]) and self.has_other(link, call.stream[0]):
+            if link.workerless and self._passes_over(link, call.stream[0]):
                 continue
             lighter = best is None or len(link.calls) + link.load < len(best.calls) + best.load
             if lighter and (not call.patient or link.has_room(call)):
@@ -49,15 +51,15 @@ class Farms:
         """Whether another farm has a worker for the model. Otherwise its calls wait in a farm, which bounds them."""
         return any(other is not link and not other.lacks_worker(model) for other in self.ready)
 
+    def greet(self, link: Link) -> None:
+        """Ask for the farm's state, and recall the calls that wait there for a worker which another farm has."""
+        movable = {model for (model, _), share in link.shares.items() if share.calls and self.has_other(link, model)}
+        link.greet([model for model in link.workerless if model in movable or UNNAMED in movable])
+
     @property
     def reachable(self) -> bool:
         """Whether some farm is there, if only loading, restarting its broker or busy."""
-        return any(
-            link.state in ("loading", "ready")
-            or (link.state == "connected" and not link.trouble)  # or it is about to refuse us again
-            or (link.state == "connecting" and not link.failures)
-            for link in self.links
-        )
+        return any(link.state in ("loading", "ready") or link.is_opening for link in self.links)
 
     def set_state(self, link: Link, state: str, now: float) -> None:
         link.state = state
@@ -79,12 +81,13 @@ class Farms:
         known = {link.endpoint for link in self.links}
         self.links += [Link(endpoint, self._keys, self._selector) for endpoint in sorted(endpoints - known)]
         for link in list(self.links):
+            link.load //= 2  # or a farm that was once busy would never be tried again
             if link.endpoint not in endpoints and not link.calls:
                 link.close()
                 self.links.remove(link)
             elif now >= link.retry_at:
                 if link.socket is not None:
-                    link.greet([model for model in link.workerless if self.has_other(link, model)])
+                    self.greet(link)
                     continue
                 try:
                     link.open()
@@ -94,8 +97,6 @@ class Farms:
                 if not alive:
                     link.close()
                     self.set_state(link, "down", now)
-            if link.state == "ready":
-                link.load //= 2  # or a farm that was once busy would never be tried again
         self._list_ready()
         several = now + 0.1 if len(self.links) > 1 else math.inf
         self.due_at = min(self.due_at, several, self._directory.refresh_at, *(link.retry_at for link in self.links))
@@ -118,7 +119,11 @@ class Farms:
         if not (links := [call.link] if call.link else self.ready):
             return self.explain()
         stranded = all(link.lacks_worker(call.stream[0]) for link in links)
-        return "its model has no worker; `farm status` and the farm's log tell why" if stranded else ""
+        return _NO_WORKER if stranded else ""
+
+    def _passes_over(self, link: Link, model: str) -> bool:
+        """Also while another farm has yet to answer: a pipeline's call would start at once, beyond recall."""
+        return link.lacks_worker(model) and (self.has_other(link, model) or any(o.is_opening for o in self.links))
 
     def _list_ready(self) -> None:
         endpoints = self._directory.endpoints

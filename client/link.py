@@ -164,9 +164,10 @@ class Link:
     def lacks_worker(self, model: str) -> bool:
         return model in self.workerless or (model == UNNAMED and bool(self.workerless))
 
-    def back_off(self, stream: Stream, now: float, pipelining: bool) -> bool:
-        """The model's queue is full. Returns whether to wait: only while the farm is working for this client."""
-        if pipelining and (len(self.calls) > 1 or now < self.answered_at + _RECENT_SECONDS):
+    def back_off(self, call: Call, now: float, pipelining: bool) -> bool:
+        """The model's queue is full. Returns whether to wait: a new call does while the farm works for this client."""
+        stream = call.stream
+        if call.moved or (pipelining and (len(self.calls) > 1 or now < self.answered_at + _RECENT_SECONDS)):
             self.full.add(stream)
             return True
         self.full.discard(stream)
@@ -188,6 +189,11 @@ class Link:
             return datum
         self.frames.append(datum)
         return None
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether its farm has yet to answer, and has given no sign that it will not."""
+        return (self.state == "connected" and not self.trouble) or (self.state == "connecting" and not self.failures)
 
     @property
     def local(self) -> bool:

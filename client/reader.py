@@ -58,13 +58,15 @@ class Reader:
     def _on_failed(self, link: Link, now: float, request_id: int, fields: list[str], at_door: bool) -> None:
         call, error = link.calls[request_id], errors.from_wire(fields)
         full = at_door and call.patient and call.future is not None and isinstance(error, errors.Overloaded)
-        slowed = full and link.back_off(call.stream, now, pipelining=len(self._ledger.calls) > 1)
+        slowed = full and link.back_off(call, now, pipelining=len(self._ledger.calls) > 1)
         if call.future is None or not (slowed or isinstance(error, errors.Resend)):
             return self._ledger.end(call, error)
         if error.message in ("loading", "stopping"):
             self._farms.set_state(link, error.message, now)
         elif error.message == wire.UNSERVED:
             link.workerless.add(call.stream[0])
+            if not at_door:
+                call.moved = call.patient = call.reached = True
             self._farms.set_state(link, link.state, now)
         elif error.message.startswith(wire.NOT_HELD):
             link.stop_sharing(int(error.message.removeprefix(wire.NOT_HELD)))
@@ -73,7 +75,7 @@ class Reader:
     def _on_report(self, link: Link, request_id: int, status: dict[str, Any]) -> None:
         self._ledger.end(link.calls[request_id], None, status)
         if not status["ready"]:
-            link.greet()  # its answer lets `wait_ready` turn to another farm
+            self._farms.greet(link)  # its answer lets `wait_ready` turn to another farm
 
     def _on_welcome(self, link: Link, now: float, state: str, note: str, *window: int) -> None:
         link.trouble, link.window = note, window

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from puppet import outstanding
-from support import Up, wait_until, worker_pids
+from support import Up, wait_until
 
 from farm import FarmClient, Unavailable, keys
 from farm.client import directory
@@ -159,12 +159,31 @@ def test_no_request_is_lost_when_one_farm_is_killed_and_one_drained(fleet):
         wait_for_more(answered, [0, 1, 2])
 
 
-def test_requests_leave_a_farm_whose_model_has_no_worker(serve, python_file, monkeypatch, address):
-    path = python_file("import os\nassert not os.path.exists('broken')\n" + MODEL)
-    farms = []
-    for number in "01":
+@pytest.fixture
+def pair(serve, python_file, monkeypatch, address):
+    """Starts farms 0 and 1, with MODEL as `model`. Farm 0 cannot load it while the file `broken` exists."""
+    path = python_file("import os\nassert os.environ['NUMBER'] == '1' or not os.path.exists('broken')\n" + MODEL)
+
+    def start(number, *others, **settings):
         monkeypatch.setenv("NUMBER", number)
-        farms.append(serve(path, address=address + number))  # `status` prefers the address that sorts first
+        return serve(path, *others, address=address + number, procs=1, **settings)  # `status` prefers the first
+
+    return lambda *others, **settings: [start(number, *others, **settings) for number in "01"]
+
+
+def break_model(watcher):
+    Path("broken").touch()
+    os.kill(next(w["pid"] for w in watcher.status()["workers"] if "model" in w["models"]), signal.SIGKILL)
+    wait_until(lambda: not watcher.status()["ready"])
+
+
+def open_both():
+    for number in "01":
+        Path(f"open-{number}").touch()
+
+
+def test_requests_leave_a_farm_whose_model_has_no_worker(pair):
+    farms = pair()
     Path("open-1").touch()
     addresses, watcher = [farm.address for farm in farms], farms[0].client()
     with FarmClient(addresses, 1000) as client:
@@ -173,8 +192,7 @@ def test_requests_leave_a_farm_whose_model_has_no_worker(serve, python_file, mon
         sent = []
         while outstanding(watcher) < 2:
             sent.append(client.submit(np.array([len(sent)])))
-        Path("broken").touch()
-        os.kill(worker_pids(watcher)[0], signal.SIGKILL)
+        break_model(watcher)
         assert [pending.result(30).tolist() for pending in sent] == [[tag, 1] for tag in range(len(sent))]
     for tag in range(10):
         with FarmClient(addresses) as client:
@@ -199,12 +217,71 @@ def test_requests_go_to_whichever_farm_is_first_to_have_a_worker(serve, python_f
     broken = serve(python_file("import os\nassert not os.path.exists('broken')\ndef model(x): return x"))
     down, watcher = serve(python_file("def model(x): return x", "other")), broken.client()
     down.close()
-    Path("broken").touch()
-    os.kill(worker_pids(watcher)[0], signal.SIGKILL)
-    wait_until(lambda: not watcher.status()["ready"])
+    break_model(watcher)
     with FarmClient([broken.address, down.address]) as client:
         wait_until(lambda: "has no worker" in str(client.submit(0, timeout=0.1).exception()))
         sent = [client.submit(tag) for tag in range(20)]
         wait_until(lambda: outstanding(watcher) == 20)  # where the queue's bound applies
         down.start() if first_back == "the farm that was down" else Path("broken").unlink()
         assert [pending.result() for pending in sent] == list(range(20))
+
+
+def test_a_pipeline_leaves_the_farm_where_a_model_that_it_calls_has_no_worker(pair, python_file):
+    farms = pair(python_file("import farm\ndef model(x): return farm.FarmClient().infer(x, 'model')", "outer"))
+    watcher = farms[0].client()
+    assert watcher.infer([1], "outer").tolist() == [1, 0]
+    break_model(watcher)
+    wait_until(lambda: "calls one that has none" in str(watcher.submit([1], "outer", timeout=0.3).exception()))
+    for tag in range(10):
+        with FarmClient([farm.address for farm in farms]) as client:
+            assert client.infer([tag], "outer").tolist() == [tag, 1]
+
+
+def test_accepted_requests_that_move_to_a_full_farm_wait_for_room(pair):
+    farms = pair(max_queue=8)
+    farms[1].close()
+    with FarmClient([farm.address for farm in farms]) as client, ThreadPoolExecutor(4) as pool:
+        sent = [pool.submit(client.infer, [-1]) for _ in range(4)]
+        wait_until(lambda: outstanding(farms[0].client()) == 4)
+        other = farms[1].start().client()
+        sent += [FarmClient(other.address).submit([-1]) for _ in range(8)]  # none has a share to give up
+        wait_until(lambda: outstanding(other) == 8)
+        break_model(farms[0].client())
+        wait_until(lambda: other.status()["stats"]["models"].get("model", {}).get("outcomes", {}).get("Overloaded"))
+        open_both()
+        Path("broken").unlink()
+        assert [pending.result()[0] for pending in sent] == [-1] * 12
+
+
+def test_a_worker_that_dies_while_every_farm_drains_loses_no_request(pair):
+    farms = pair(drain_seconds=60)
+    watchers = [farm.client() for farm in farms]
+    with FarmClient([farm.address for farm in farms]) as client, ThreadPoolExecutor(2) as pool:
+        wait_until(lambda: farms_in_use(client) == {0, 1})
+        sent = []
+        while min(map(outstanding, watchers)) < 6:
+            sent.append(client.submit([-1]))
+            wait_until(lambda: sum(map(outstanding, watchers)) == len(sent))
+        for farm in farms:
+            pool.submit(farm.close)
+        watchers = [FarmClient(farm.address) for farm in farms]
+        wait_until(lambda: all(watcher.status()["state"] == "stopping" for watcher in watchers))
+        break_model(watchers[0])
+        wait_until(lambda: watchers[0].status()["restarts"] > 1)
+        Path("broken").unlink()
+        open_both()
+        assert [pending.result()[0] for pending in sent] == [-1] * len(sent)
+
+
+def test_a_request_moves_while_its_client_polls_the_status(pair):
+    farms = pair()
+    watcher = farms[0].client()
+    farms[1].close()
+    break_model(watcher)
+    with FarmClient([farm.address for farm in farms]) as client:
+        pending = client.submit([7], timeout=600)
+        wait_until(lambda: outstanding(watcher) == 1)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(farms[1].start)
+            wait_until(lambda: client.status() and pending.done())
+        assert pending.result().tolist() == [7, 1]
