@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +46,7 @@ class EngineRunner:
         self._pool = pool
         self._tensors = bound = Tensors(self._engine)
         self._seats: dict[Lane, _Seat] = {}
+        self._latest: deque[Lane] = deque()  # of the batches launched last
         # On TensorRT 8 a profile serves one context, unless the plan was built to share it, which nothing reveals.
         # Each lane then loads its own copy of the engine, and there are no contexts to spare for graphs.
         exclusive = source.kind == "plan" and library.VERSION.startswith("8.") and bool(bound.dynamic or bound.on_host)
@@ -79,6 +81,7 @@ class EngineRunner:
             lane.started.record(lane.stream)
             self._copy_in(binding, narrowed, pad)
             lane.copied_in.record(lane.stream)
+            self._wait_for_turn(lane)
             binding.run()
             if capture:
                 self._capture(binding, start)
@@ -119,6 +122,12 @@ class EngineRunner:
             if time.monotonic() > until:
                 break
         self.eager = False
+
+    def _wait_for_turn(self, lane: Lane) -> None:
+        """Keep one lane copying while the others compute. Batches that all compute at once only finish later."""
+        if len(self._latest) >= max(2, len(self._pool.lanes) - 1):
+            lane.stream.wait_for_event(self._latest.popleft().computed)
+        self._latest.append(lane)
 
     def _round(self, described: tuple[tuple[str, Shape], ...], preferred: int, rows: int) -> int:
         shapes = dict(described)
