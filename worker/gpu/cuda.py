@@ -70,6 +70,8 @@ class DeviceBuffer:
             return False
         grown = max(size, min(2 * self.size, size + (64 << 20)), 256)
         allocation = driver.mem_alloc(grown)
+        if self._allocation is not None:
+            _before_freeing()
         self._allocation, self.address, self.size = allocation, int(allocation), grown
         return True
 
@@ -82,7 +84,9 @@ class HostBuffer:
 
     def reserve(self, size: int) -> Array:
         if size > len(self.bytes):
-            self.bytes = driver.pagelocked_empty(max(size, min(2 * len(self.bytes), size + (64 << 20))), np.uint8)
+            grown = driver.pagelocked_empty(max(size, min(2 * len(self.bytes), size + (64 << 20))), np.uint8)
+            _before_freeing()
+            self.bytes = grown
         return self.bytes
 
 
@@ -127,6 +131,11 @@ def settle(stream: Any) -> None:
         stream.synchronize()
     except Error as sticky:
         raise Fatal(str(sticky)) from sticky
+
+
+def _before_freeing() -> None:
+    """Freeing waits for the GPU too, but pycuda only prints a fault that shows then."""
+    driver.Context.synchronize()
 
 
 def _call(function: Any, *arguments: Any) -> Any:
