@@ -68,7 +68,7 @@ class Call:
         self.link: Link | None = None
         self.out: Slot | None = None  # where the worker may write large outputs
         self.reached = False  # a farm was serving during its life, and may just be restarting
-        self.moved = False  # a farm had accepted it, so a full queue elsewhere must not end it
+        self.moved = False  # a farm had taken it, so a full queue elsewhere must not end it
 
     def restart(self) -> None:
         """Waiting for room in the client's window does not use up a timeout, though it cannot put off a pipeline's."""

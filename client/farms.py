@@ -2,6 +2,7 @@
 
 import math
 import selectors
+import time
 from collections.abc import Callable, Sequence
 
 import zmq
@@ -13,6 +14,7 @@ from farm.client.streams import UNNAMED
 
 _POLL_SECONDS = 0.02  # between asking a loading farm whether it is ready
 _WORKER_POLL_SECONDS = 0.1  # and one that lacks a worker
+_OPENING_SECONDS = 1.0  # by when a healthy farm has answered a new connection
 _NO_WORKER = "its model has no worker, or calls one that has none; `farm status` and the farm's log tell why"
 
 
@@ -123,7 +125,8 @@ class Farms:
 
     def _passes_over(self, link: Link, model: str) -> bool:
         """Also while another farm has yet to answer: a pipeline's call would start at once, beyond recall."""
-        return link.lacks_worker(model) and (self.has_other(link, model) or any(o.is_opening for o in self.links))
+        awaited = (other.is_opening and time.monotonic() < other.opened_at + _OPENING_SECONDS for other in self.links)
+        return link.lacks_worker(model) and (self.has_other(link, model) or any(awaited))
 
     def _list_ready(self) -> None:
         endpoints = self._directory.endpoints

@@ -6,6 +6,7 @@ import os
 import selectors
 import socket
 import struct
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +36,7 @@ class Link:
         self.socket: zmq.Socket[bytes] | None = None
         self.state = "down"  # then "connecting", "connected", and the farm's own: "loading", "ready", "stopping"
         self.trouble = ""  # why it is not ready, for error messages
-        self.retry_at = 0.0
+        self.retry_at = self.opened_at = 0.0
         self.failures = 0
         self.calls: dict[int, Call] = {}
         self.shares = Tallies()
@@ -78,7 +79,7 @@ class Link:
         self.socket = dealer
         self._selector.register(dealer.FD, selectors.EVENT_READ)
         self._selector.register(self._monitor.FD, selectors.EVENT_READ, self)
-        self.state, self._shook_hands = "connecting", False
+        self.state, self._shook_hands, self.opened_at = "connecting", False, time.monotonic()
         if shm.AVAILABLE:
             self._open_line()
         dealer.connect(self.endpoint)

@@ -80,7 +80,7 @@ class Reader:
     def _on_welcome(self, link: Link, now: float, state: str, note: str, *window: int) -> None:
         link.trouble, link.window = note, window
         link.workerless = set(note[len(wire.NO_WORKER) :].split(", ") if note.startswith(wire.NO_WORKER) else ())
-        if state == "stopping" and link.workerless:  # those that it holds will wait for its return too
+        if state == "stopping":
             self._ledger.keep_held_back(link)
         elif state == wire.STOPPED:  # it has answered all that it read
             for call in self._ledger.leave(link):

@@ -55,7 +55,7 @@ def _has_masked(value: Any) -> bool:
 def _frozen(value: Any) -> Any:
     """numpy would take a bytearray for a row of numbers."""
     if isinstance(value, list | tuple):
-        return list(map(_frozen, value))
+        return value if set(map(type, value)) == {bytes} else list(map(_frozen, value))
     return bytes(value) if isinstance(value, bytearray) else value
 
 

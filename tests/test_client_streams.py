@@ -1,12 +1,13 @@
 """One client's backlog for a model holds up neither its other models nor its more urgent requests."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from puppet import HOLD, Puppet, is_right, outstanding, row
 from support import wait_until
 
-from farm import AsyncFarmClient, DeadlineExceeded
+from farm import AsyncFarmClient, DeadlineExceeded, FarmClient, Unavailable
 from farm.client.window import REQUESTS
 
 
@@ -93,3 +94,22 @@ def test_a_stuck_line_times_out_while_another_moves(serve, puppet, priority):
 
     asyncio.run(main())
     puppet.release(1)
+
+
+@pytest.mark.parametrize("ending", ["drained", "cut short"])
+def test_held_back_requests_outlast_a_restart(serve, puppet, ending):
+    farm = serve(puppet.path, max_queue=8, drain_seconds=60 if ending == "drained" else 0.3)
+    with FarmClient(farm.address) as client, FarmClient(farm.address) as watcher, ThreadPoolExecutor(1) as pool:
+        puppet.hold(client, 1)
+        backlog = [client.submit(row(2)) for _ in range(20)]
+        wait_until(lambda: outstanding(client) == 4)
+        closing = pool.submit(farm.close)
+        if ending == "drained":
+            wait_until(lambda: watcher.status()["state"] == "stopping")
+            puppet.release(1)
+        closing.result()
+        with pytest.raises(Unavailable):  # a new request's time to wait for a farm has passed
+            client.infer(row(3))
+        puppet.release(1)
+        farm.start()
+        assert all(is_right(pending, row(2)) for pending in backlog)

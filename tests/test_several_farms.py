@@ -237,7 +237,8 @@ def test_a_pipeline_leaves_the_farm_where_a_model_that_it_calls_has_no_worker(pa
             assert client.infer([tag], "outer").tolist() == [tag, 1]
 
 
-def test_accepted_requests_that_move_to_a_full_farm_wait_for_room(pair):
+@pytest.mark.parametrize("lost", ["the worker", "the farm"])
+def test_accepted_requests_that_move_to_a_full_farm_wait_for_room(pair, lost):
     farms = pair(max_queue=8)
     farms[1].close()
     with FarmClient([farm.address for farm in farms]) as client, ThreadPoolExecutor(4) as pool:
@@ -246,11 +247,26 @@ def test_accepted_requests_that_move_to_a_full_farm_wait_for_room(pair):
         other = farms[1].start().client()
         sent += [FarmClient(other.address).submit([-1]) for _ in range(8)]  # none has a share to give up
         wait_until(lambda: outstanding(other) == 8)
-        break_model(farms[0].client())
+        break_model(farms[0].client()) if lost == "the worker" else os.kill(farms[0].pid, signal.SIGKILL)
         wait_until(lambda: other.status()["stats"]["models"].get("model", {}).get("outcomes", {}).get("Overloaded"))
         open_both()
-        Path("broken").unlink()
+        Path("broken").unlink(missing_ok=True)
         assert [pending.result()[0] for pending in sent] == [-1] * 12
+
+
+def test_a_silent_farm_does_not_hold_up_what_a_pipeline_can_answer_alone(pair, python_file):
+    source = "import farm\ndef model(x): return farm.FarmClient().infer(x, 'model') if x[0] else x"
+    farms = pair(python_file(source, "outer"))
+    farms[0].client().infer([1], "outer")
+    break_model(farms[0].client())
+    paused = [farms[1].pid, farms[1].client().status()["broker_pid"]]
+    try:
+        for pid in paused:
+            os.kill(pid, signal.SIGSTOP)
+        assert FarmClient([farm.address for farm in farms]).infer([0], "outer") == 0
+    finally:
+        for pid in paused:
+            os.kill(pid, signal.SIGCONT)
 
 
 def test_a_worker_that_dies_while_every_farm_drains_loses_no_request(pair):
