@@ -126,7 +126,10 @@ class EngineRunner:
     def _wait_for_turn(self, lane: Lane) -> None:
         """Keep one lane copying while the others compute. Batches that all compute at once only finish later."""
         if len(self._latest) >= max(2, len(self._pool.lanes) - 1):
-            lane.stream.wait_for_event(self._latest.popleft().computed)
+            earlier = self._latest.popleft()
+            if earlier.runner is self:  # or its event is now another model's, which may take far longer
+                lane.stream.wait_for_event(earlier.computed)
+        lane.runner = self
         self._latest.append(lane)
 
     def _round(self, described: tuple[tuple[str, Shape], ...], preferred: int, rows: int) -> int:

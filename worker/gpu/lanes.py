@@ -12,6 +12,7 @@ class Lane:
 
     def __init__(self, scratch_bytes: int) -> None:
         self.stream = cuda.Stream()
+        self.runner: object = None  # of its latest batch
         self.scratch = cuda.DeviceBuffer()
         self.scratch.reserve(scratch_bytes)
         self.staging, self.results = cuda.HostBuffer(), cuda.HostBuffer()
