@@ -54,7 +54,7 @@ class Routes:
         self.known: dict[bytes, Route] = {}
         self.models = {info.name: info for info in infos}
         self.keys = {info.key for info in self.models.values()}
-        self.stages: dict[str, set[str]] = {}  # by key: all that a model has been seen to call, directly or not
+        self.callees: dict[str, set[str]] = {}  # by key: all that a model has been seen to call, directly or not
         self._farm_id = farm_id
 
     def worker_of(self, form: bytes) -> str:
@@ -101,16 +101,16 @@ class Routes:
         return self.models[name]
 
     def _note_call(self, caller: ModelInfo, called: ModelInfo) -> None:
-        reached = {called.key, *self.stages.get(called.key, ())}
+        reached = {called.key, *self.callees.get(called.key, ())}
         if caller.key in reached:
             raise BadInput(
                 f"model {caller.name!r} calls {called.name!r}, which leads back to {caller.name!r}. Their workers "
                 "would end up waiting for each other: call that code directly, or serve it under a second name"
             )
-        self.stages.setdefault(caller.key, set())
-        for key, stages in self.stages.items():
-            if key == caller.key or caller.key in stages:
-                stages |= reached
+        self.callees.setdefault(caller.key, set())
+        for key, callees in self.callees.items():
+            if key == caller.key or caller.key in callees:
+                callees |= reached
 
 
 def _parse(encoded: bytes) -> Form:

@@ -179,7 +179,7 @@ class Scheduler:
 
     def lacks_worker(self, key: str, lineup: Routes) -> bool:
         """Whether the model has none, or a model that it calls."""
-        if key in lineup.stages and any(not self.models[s].workers for s in lineup.stages[key] & self.models.keys()):
+        if key in lineup.callees and any(not self.models[k].workers for k in lineup.callees[key] & self.models.keys()):
             return True
         return not self.models[key].workers
 

@@ -76,6 +76,10 @@ class Call:
         self.created += waited
         self.deadline = min(self.deadline + waited, caller.deadline or math.inf)
 
+    def note_moved(self) -> None:
+        """It has left a farm that had taken it, and waits for another farm, and for room there."""
+        self.moved = self.patient = self.reached = True
+
     def found_no_room(self) -> DeadlineExceeded:
         return DeadlineExceeded(
             f"request {self.id} was not sent: this client has as much outstanding as it may, "

@@ -76,7 +76,7 @@ class Ledger:
                 self._arena.retire(slot[0])
             self._unlink(call)
             call.sends += 1
-            call.moved = call.patient = True
+            call.note_moved()
         link.close()
         self._farms.set_state(link, "down", now)
         for call in calls:

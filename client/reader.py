@@ -66,7 +66,7 @@ class Reader:
         elif error.message == wire.UNSERVED:
             link.workerless.add(call.stream[0])
             if not at_door:
-                call.moved = call.patient = call.reached = True
+                call.note_moved()
             self._farms.set_state(link, link.state, now)
         elif error.message.startswith(wire.NOT_HELD):
             link.stop_sharing(int(error.message.removeprefix(wire.NOT_HELD)))
