@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import time
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import msgspec
 import zmq
@@ -102,10 +102,16 @@ class Broker:
             if events:
                 spinner.start(done, self._scheduler.requests + self._answered <= 1)
                 escort.review(done)
+        for port in self._ports:  # which tells clients that what is still unanswered was never read
+            port.announce(encode((wire.WELCOME, wire.STOPPED, "", 0, 0)))
+        self._exit()
+
+    def _exit(self) -> NoReturn:
         for port in self._ports:
-            port.close(encode((wire.WELCOME, wire.STOPPED, "", 0, 0)))
+            port.close()
         self._workers.close()
         wire.context(os.getpid()).term()  # waits until the last replies have left
+        raise SystemExit(0)
 
     def _read_clients(self, port: Port, now: float) -> None:
         router = port.socket
@@ -265,6 +271,10 @@ class Broker:
 
     def _read_supervisor(self) -> None:
         for roster in self._supervisor.drain():
+            if "give_up" in roster:
+                self._scheduler.give_up()
+                self._act(time.monotonic(), False)
+                self._exit()
             drains = roster["state"] == "stopping" != self._roster["state"]
             self._roster = roster
             infos = msgspec.convert(self._roster["models"], list[ModelInfo])

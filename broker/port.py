@@ -85,9 +85,7 @@ class Port:
         for client in self._greeted:
             self.send(client, welcome)
 
-    def close(self, farewell: bytes) -> None:
-        """The farewell tells clients that what is still unanswered was never read, and so has not run."""
-        self.announce(farewell)
+    def close(self) -> None:
         self.socket.close(linger=-1)  # the supervisor bounds the wait
         if self._authenticator is not None:
             self._authenticator.stop()

@@ -189,6 +189,11 @@ class Scheduler:
             for request in requests.values():
                 request.movable = False
 
+    def give_up(self) -> None:
+        """A drain is out of time. What has not run goes back, so that even with no retries it may run elsewhere."""
+        for request in [r for requests in self.clients.values() for r in requests.values() if r.queued < 0]:
+            self._fail(request, Resend(wire.UNSERVED))
+
     def stranded(self) -> set[Hashable]:
         """The clients that wait for a model which has no worker."""
         if all(model.workers or not model.requests for model in self.models.values()):

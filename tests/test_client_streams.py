@@ -7,7 +7,7 @@ import pytest
 from puppet import HOLD, Puppet, is_right, outstanding, row
 from support import wait_until
 
-from farm import AsyncFarmClient, DeadlineExceeded, FarmClient, Unavailable
+from farm import AsyncFarmClient, DeadlineExceeded, FarmClient, Unavailable, WorkerLost
 from farm.client.window import REQUESTS
 
 
@@ -94,6 +94,21 @@ def test_a_stuck_line_times_out_while_another_moves(serve, puppet, priority):
 
     asyncio.run(main())
     puppet.release(1)
+
+
+def test_a_drain_cut_short_loses_only_what_had_started(serve, puppet):
+    farm = serve(puppet.path, retries=0, max_batch=1, drain_seconds=0.3)
+    with FarmClient(farm.address) as client:
+        running, _ = puppet.hold(client, 1)
+        queued = [client.submit(row(tag)) for tag in range(2, 22)]
+        wait_until(lambda: outstanding(client) == 21)
+        (waiting,) = (model["queued_rows"] for model in client.status()["models"])
+        farm.close()
+        farm.start()
+        assert isinstance(running.exception(), WorkerLost)
+        assert waiting > 15  # the rest are with the worker
+        for tag in range(22 - waiting, 22):
+            assert is_right(queued[tag - 2], row(tag)) and len(puppet.runs(tag)) == 1
 
 
 @pytest.mark.parametrize("ending", ["drained", "cut short"])

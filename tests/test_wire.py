@@ -156,7 +156,7 @@ def test_unread_replies_are_bounded_and_their_peer_is_told(raw, address, monkeyp
     assert port.gone == [peer.identity]
     while wait_until(lambda: port.retry() or peer.socket.poll(1)) and (kind := peer.read()[0]) != wire.RESET:
         assert kind == wire.DONE
-    port.close(b"")
+    port.close()
 
 
 def test_a_farm_of_another_protocol_version_is_named(address):

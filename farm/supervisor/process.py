@@ -77,7 +77,7 @@ class Child:
                 os.kill(self.pid, number)
 
     def last_status(self) -> int:
-        """Reap one whose channel has closed. It may still be exiting, and our SIGKILL would hide why."""
+        """Reap one that is on its way out, after a moment for it to finish. Our SIGKILL would also hide why it left."""
         deadline = time.monotonic() + _EXIT_SECONDS
         while not self.exited() and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -266,5 +266,8 @@ class Supervisor:
         self._publish("ready" if any(not post.role.assignment for post in crew.leaving) else "stopping")
         if now >= self._stop_by:
             log.warning("requests are still unanswered after drain_seconds; stopping anyway")
+            if broker.child:
+                broker.child.channel.send({"give_up": True})
+                broker.child.last_status()
             return 0
         return max(0.001, min(self._stop_by - now, 1.0, wait))
