@@ -85,7 +85,7 @@ def resnet(bench):
         split = bench.load("saturated, --procs 3", three, SATURATED, ceiling)
     command = [sys.executable, HERE / "plain_engine.py", engine, str(bench.options.seconds)]
     locked = float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    bench.record("threads with a lock", locked, f"{locked:13,.0f}/s; the farm is {saturated.rate / locked:.1f}x")
+    bench.record("threads with a lock", locked, f"{locked:13,.0f}/s; the farm is {saturated.rate / locked:.2f}x")
     print(
         f"--procs 3 is {split.rate / saturated.rate:.1%} of --procs 1; lone is {lone.p50_ms / alone_ms:.2f}x in process"
     )
